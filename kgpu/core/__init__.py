@@ -1,0 +1,1 @@
+"""Pytrees, arrays, precision and input checks: what every other layer builds on."""

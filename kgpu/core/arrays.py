@@ -1,0 +1,80 @@
+"""Array helpers that run in NumPy where values are known and in JAX where they are traced.
+
+Outside a transformation every `jax.numpy` call is a compilation of its own, so light work on the way in
+and out is written against `namespace(...)` and costs none.
+"""
+
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy array, a JAX array or a tracer: their stubs share no useful supertype.
+Array: TypeAlias = Any
+Tree: TypeAlias = Any
+
+# XLA's CPU client takes a buffer on this boundary without copying it.
+_ALIGNMENT = 64
+
+
+def is_traced(*trees: Tree) -> bool:
+    """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
+    leaves = jax.tree.leaves(trees, is_leaf=lambda node: getattr(node, "is_known", False))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def namespace(*trees: Tree) -> ModuleType:
+    """`jax.numpy` if anything is traced, else `numpy`."""
+    return jnp if is_traced(*trees) else np
+
+
+def constant(value: Array) -> Array:
+    """`value`, hidden from differentiation."""
+    return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+def ceil_div(count: Array, step: int) -> Array:
+    """How many steps cover `count`."""
+    return (count + (step - 1)) // step
+
+
+def size_class(count: int) -> int:
+    """The padded size for `count` rows. Inputs of one class share their compiled programs.
+
+    There are two classes to an octave up to 4,096 and four above: 32, 64, 96, 128, 192, 256, 384, ...
+    """
+    octave = 1 << max(count - 1, 1).bit_length()
+    step = max(32, octave // (4 if octave <= 4096 else 8))
+    return ceil_div(max(count, 1), step) * step
+
+
+def pad_rows(array: Array, size: int) -> Array:
+    """`array` with rows of zeros added to make `size`."""
+    if is_traced(array):
+        return jnp.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))
+    shape = (size, *array.shape[1:])
+    length = int(np.prod(shape)) * array.dtype.itemsize
+    buffer = np.zeros(length + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    padded = buffer[start : start + length].view(array.dtype).reshape(shape)
+    padded[: len(array)] = array
+    return padded
+
+
+def scatter_rows(size: int, index: Array, values: Array) -> Array:
+    """`size` rows of zeros with `values` at `index`. Indices past the end are dropped."""
+    shape = (size, *values.shape[1:])
+    if is_traced(index, values):
+        return jnp.zeros(shape, values.dtype).at[index].set(values, mode="drop")
+    result, inside = np.zeros(shape, values.dtype), index < size
+    result[index[inside]] = values[inside]
+    return result
+
+
+def count_values(index: Array, length: int, weights: Array = None) -> Array:
+    """How often (or with what total weight) each of 0..length-1 occurs."""
+    if is_traced(index, weights):
+        return jnp.bincount(index, weights, length=length)
+    return np.bincount(index, weights, minlength=length)

@@ -1,0 +1,160 @@
+"""The door: users' numbers and matrices are converted and checked here, once."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.precision import Double, default_float
+
+
+class Checks:
+    """Conditions on the input. One that is known to fail raises; traced ones gather in `passed`."""
+
+    def __init__(self) -> None:
+        self.passed: Array = np.True_
+
+    def require(self, condition: Array, message: str) -> None:
+        """Require that every entry of `condition` holds."""
+        if is_traced(condition):
+            self.passed = condition.all() & self.passed
+        elif not np.all(condition):
+            raise ValueError(message)
+
+    def number(
+        self,
+        name: str,
+        value: Any,
+        *,
+        sign: str = "any",
+        infinite: bool = False,
+        features: int | None = None,
+    ) -> Array:
+        """`value` as a float array. `sign` is "any", "positive" or "non-negative".
+
+        With `features`, one number per feature is allowed too.
+        """
+        array = as_floats(name, value)
+        if array.ndim and features is None:
+            raise ValueError(f"{name} must be one number, but has shape {array.shape}; use jax.vmap for many")
+        if array.ndim and array.shape != (features,):
+            raise ValueError(
+                f"{name} must be one number or one per feature ({features}), but has shape {array.shape}"
+            )
+        xp, got = namespace(array), "" if is_traced(array) else f", but is {array}"
+        self.require(~xp.isnan(array), f"{name} must not be NaN")
+        if sign != "any":
+            self.require(array > 0 if sign == "positive" else array >= 0, f"{name} must be {sign}{got}")
+        if not infinite:
+            self.require(xp.isfinite(array), f"{name} must be finite{got}")
+        return array
+
+    def matrix(self, name: str, value: Any) -> Double:
+        """`value` as a finite matrix of rows by features, in float32 if that loses nothing, else float64."""
+        matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value), default_float())
+        array = matrix.value
+        if is_traced(array):
+            self.require(namespace(array).isfinite(array), f"{name} must be finite")
+            return matrix
+        with np.errstate(over="ignore", invalid="ignore"):
+            suspect = not np.isfinite(array.sum())  # One pass and no copy, for the usual case.
+        if suspect and (bad := ~np.isfinite(array)).any():
+            row, column = np.unravel_index(bad.argmax(), bad.shape)
+            kind = "NaN" if np.isnan(array[row, column]) else "infinity (inf)"
+            names = column_names(value)
+            where = f"row {row}, column {names[column] if names else int(column)!r}"
+            raise ValueError(f"{name} contains {kind} at {where}; drop or impute such values")
+        return matrix
+
+    def weights(self, value: Any, rows: int) -> Array:
+        """`sample_weight` as one float per row."""
+        if value is None:
+            return np.ones(rows)
+        weight = as_floats("sample_weight", value)
+        if weight.shape != (rows,):
+            raise ValueError(
+                f"sample_weight must have one entry per row of X ({rows}), but has shape {weight.shape}"
+            )
+        self.require(namespace(weight).isfinite(weight), "sample_weight contains NaN or infinity")
+        self.require(weight >= 0, "sample_weight contains negative values")
+        self.require((weight > 0).any(), "sample_weight is all zero")
+        return weight
+
+
+def check_integer(name: str, value: Any, least: int) -> None:
+    """Refuse a static value that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Refuse a static value that is not one of `choices`."""
+    if is_traced(value) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+
+
+def as_floats(name: str, value: Any) -> Array:
+    """`value` as NumPy float64 where it is known, and in the caller's float type where it is traced."""
+    if is_traced(value):
+        return namespace(value).asarray(value, default_float())
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    return _to_float(name, _to_array(name, value), np.float64)
+
+
+def column_names(value: Any) -> tuple[Any, ...] | None:
+    """The column names of a DataFrame; None for anything else."""
+    return tuple(value.columns) if hasattr(value, "columns") else None
+
+
+def check_columns(value: Any, width: int, expected: tuple[Any, ...] | None, expected_width: int) -> None:
+    """Refuse new rows whose columns are not those of the training data."""
+    names = column_names(value)
+    if names is not None and expected is not None and names != expected:
+        missing = [name for name in expected if name not in names]
+        unseen = [name for name in names if name not in expected]
+        cause = f"missing {missing}, unexpected {unseen}" if missing or unseen else "the order differs"
+        raise ValueError(f"X must have the columns seen at fit, {list(expected)}: {cause}")
+    if width != expected_width:
+        raise ValueError(f"X has {width} features (columns), but the model was fitted on {expected_width}")
+
+
+def _as_matrix(name: str, value: Any) -> Array:
+    if isinstance(value, jax.core.Tracer):
+        array = as_floats(name, value)
+    else:
+        array = _to_array(name, value)
+        fits = array.dtype == np.float32 or array.dtype.itemsize <= 2
+        array = _to_float(name, array, np.float32 if fits else np.float64)
+    if array.ndim != 2:
+        advice = f": use {name}.reshape(-1, 1) for one feature or {name}.reshape(1, -1) for one row"
+        raise ValueError(
+            f"{name} must be 2-D (rows by features), but has shape {array.shape}"
+            + (advice if array.ndim == 1 else "")
+        )
+    if 0 in array.shape:
+        raise ValueError(f"{name} is empty: it has no {'features' if len(array) else 'rows'}")
+    return array
+
+
+def _to_array(name: str, value: Any) -> np.ndarray:
+    # A sparse matrix cannot exist unless its module is loaded, and loading it is slow.
+    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+        return value.toarray()
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise ValueError(f"{name} has masked (missing) values; drop or impute them")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def _to_float(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+    if array.dtype.kind in "cmM":
+        raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}")
+    try:
+        return array.astype(dtype, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold only numbers, with none missing: {error}") from None

@@ -1,0 +1,107 @@
+"""Class labels of any type, and their indices."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.checks import Checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """The sorted classes, in a hashable form that can be a static field."""
+
+    values: tuple[Any, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.array(self.values, self.dtype)
+
+    def for_jax(self) -> jax.Array:
+        """The classes as a JAX array, if it can hold them exactly."""
+        array = self.array
+        if array.dtype.kind in "biuf":
+            held = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+            if np.array_equal(held, array):
+                return jnp.asarray(held)
+        raise TypeError(
+            f"JAX cannot hold the labels {list(self.values)} under a transformation: "
+            "pass class indices as y, and use predict_index"
+        )
+
+    def find(self, y: Array) -> Array:
+        """The index of each label of `y`, or -1 where it is not a class."""
+        if is_traced(y):
+            match = y[:, None] == self.for_jax()
+            return jnp.where(match.any(axis=1), match.argmax(axis=1), -1).astype(jnp.int32)
+        distinct, inverse = _distinct("y", y)
+        index = {label: at for at, label in enumerate(self.values)}
+        return np.array([index.get(label, -1) for label in distinct.tolist()], np.int32)[inverse]
+
+    def name(self, index: Array) -> Array:
+        """The label at each index."""
+        return self.for_jax()[index] if is_traced(index) else self.array[index]
+
+
+def as_targets(y: Any, rows: int) -> Array:
+    """`y` as a vector with an entry per row."""
+    if y is None:
+        raise ValueError("y is missing: a classifier needs a label for each row")
+    y = y if isinstance(y, jax.core.Tracer) else _as_array(y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if y.ndim != 1:
+        raise ValueError(f"y must be 1-D, with one label per row, but has shape {y.shape}")
+    if len(y) != rows:
+        raise ValueError(f"X and y differ in length: X has {rows} rows and y has {len(y)}")
+    return y
+
+
+def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Array]:
+    """The classes, and the class index of each row."""
+    y = as_targets(y, rows)
+    if is_traced(classes) or (classes is None and is_traced(y)):
+        raise ValueError("y is traced, so its classes are unknown: pass them as a list, as in classes=[0, 1]")
+    name, source = ("y", y) if classes is None else ("classes", _as_array(classes))
+    distinct, _ = _distinct(name, source)
+    if len(distinct) < 2:
+        raise ValueError(f"{name} must hold at least two classes, but has one class: {distinct.tolist()}")
+    labels = Labels(tuple(distinct.tolist()), distinct.dtype)
+    index = labels.find(y)
+    checks.require(index >= 0, f"y has labels that are not in classes={list(labels.values)}")
+    return labels, namespace(index).maximum(index, 0)
+
+
+def _as_array(labels: Any) -> np.ndarray:
+    array = np.asarray(labels)
+    # NumPy turns a list that mixes text with numbers or NaN into text, which would change the labels.
+    if array.dtype.kind in "US" and not isinstance(labels, np.ndarray):
+        objects = np.asarray(labels, object)
+        if not all(isinstance(label, str | bytes) for label in objects.flat):
+            return objects
+    return array
+
+
+def _distinct(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        distinct, inverse = np.unique(labels, return_inverse=True)
+    except TypeError:
+        kinds = sorted({type(label).__name__ for label in labels.flat})
+        raise ValueError(f"{name} has missing labels or mixes types ({', '.join(kinds)})") from None
+    if np.any(distinct != distinct):
+        raise ValueError(f"{name} contains NaN: drop the rows whose label is missing")
+    for label in distinct.tolist():
+        if isinstance(label, complex) or (isinstance(label, float) and not label.is_integer()):
+            raise ValueError(
+                f"{name} has continuous values such as {label}: class labels must be whole numbers, "
+                "strings or booleans"
+            )
+    return distinct, inverse

@@ -1,0 +1,86 @@
+"""Building blocks for `lax` loops whose shapes are fixed while their work follows the data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from kgpu.core.arrays import Array, Tree
+
+
+def cut(array: Array, start: Array, size: int) -> Array:
+    """`array[start : start + size]`."""
+    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
+
+def paste(array: Array, piece: Array, start: Array) -> Array:
+    """`array` with `piece` written from row `start`."""
+    return lax.dynamic_update_slice_in_dim(array, piece, start, 0, allow_negative_indices=False)
+
+
+def pick(array: Array, index: Array) -> Array:
+    """`array[index]` for one index."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def take(tree: Tree, index: Array) -> Tree:
+    """Rows `index` of every leaf. The indices must be in range: nothing checks them."""
+
+    def gather(array: Array) -> Array:
+        numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+        return lax.gather(array, column, numbers, (1, *array.shape[1:]), mode="promise_in_bounds")
+
+    column = lax.expand_dims(index, (1,))
+    return jax.tree.map(gather, tree)
+
+
+def put(array: Array, index: Array, values: Array) -> Array:
+    """`array` with `values` at `index`. Indices past the end are dropped."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def steps_to_cover(count: Array, step: int) -> Array:
+    """ceil(count / step) for a traced count >= 0."""
+    return lax.div(count + (step - 1), jnp.asarray(step, count.dtype))
+
+
+def to_front(marked: Array) -> tuple[Array, Array]:
+    """The stable permutation that puts the marked entries first, and their number."""
+    position = jnp.arange(len(marked), dtype=jnp.int32)
+    seen = jnp.cumsum(marked, dtype=jnp.int32)
+    count = seen[-1]
+    return put(position, jnp.where(marked, seen - 1, count + position - seen), position), count
+
+
+def argmax(values: Array) -> Array:
+    """The index of the largest float64, to within its last few bits.
+
+    The index rides in the low bits of the value, so one plain integer maximum finds it. That is several
+    times faster than `jnp.argmax`, which also fails to lower for float64 when x64 is off.
+    """
+    mask = (1 << (len(values) - 1).bit_length()) - 1
+    bits = lax.bitcast_convert_type(values, jnp.int64)
+    ordered = bits ^ ((bits >> 63) & (2**63 - 1))
+    return jnp.max((ordered & ~mask) | lax.iota(jnp.int64, len(values))) & mask
+
+
+def fused(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """Call `function`, asking XLA's CPU backend to compile it into one native routine.
+
+    A loop of small operations otherwise pays the runtime's dispatch for each, which costs more than the
+    arithmetic. From jax 0.12 the compiler does this unasked. The function must hold no matrix product, sort
+    or scatter, and must use every argument: XLA aborts on a routine with an idle parameter.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return function(*args)
+    call = jax.jit(function)
+
+    def on_cpu(*args: Any) -> Tree:
+        # The barrier keeps constants from being folded in, which would leave their parameters idle.
+        result = call(*lax.optimization_barrier(args))
+        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+    return lax.platform_dependent(*args, cpu=on_cpu, default=call)

@@ -1,0 +1,34 @@
+"""The progress bar of long work."""
+
+import sys
+import time
+from typing import Any
+
+# Seconds of work after which `progress=None` shows a bar.
+PATIENCE = 2.0
+
+
+class Progress:
+    """A bar from 0 to 1. `show=None` shows it only for long work in a terminal or a notebook."""
+
+    def __init__(self, show: bool | None, label: str) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._wanted = watched if show is None else show
+        self._due = time.monotonic() + (PATIENCE if show is None else 0.0)
+        self._label = label
+        self._keep = bool(show)
+        self._bar: Any = None
+
+    def update(self, fraction: float) -> None:
+        if not self._wanted or time.monotonic() < self._due:
+            return
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            layout = "{l_bar}{bar}| {elapsed}"
+            self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout)
+        self._bar.update(max(0, int(100 * fraction) - self._bar.n))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

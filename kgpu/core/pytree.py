@@ -1,0 +1,59 @@
+"""Immutable records that JAX can flatten."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+T = TypeVar("T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is part of the tree's structure. Each new value compiles anew."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass whose fields are pytree children, unless declared `static()`.
+
+    A string is always static, so that a field such as `class_weight` can hold numbers or a choice.
+    """
+    record: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    if record.__repr__ is object.__repr__:
+        record.__repr__ = _describe
+    fields = [(field.name, field.metadata.get("static", False)) for field in dataclasses.fields(record)]
+
+    def flatten(self: T) -> tuple[list[Any], Any]:
+        names, children, fixed = [], [], []
+        for name, is_static in fields:
+            value = getattr(self, name)
+            if is_static or isinstance(value, str):
+                fixed.append((name, value))
+            else:
+                names.append(name)
+                children.append(value)
+        return children, (tuple(names), tuple(fixed))
+
+    def flatten_with_keys(self: T) -> tuple[list[Any], Any]:
+        children, structure = flatten(self)
+        return list(zip(map(jax.tree_util.GetAttrKey, structure[0]), children, strict=True)), structure
+
+    def unflatten(structure: Any, children: Any) -> T:
+        self = object.__new__(record)
+        self.__dict__.update(zip(structure[0], children, strict=True))
+        self.__dict__.update(structure[1])
+        return self
+
+    jax.tree_util.register_pytree_with_keys(record, flatten_with_keys, unflatten, flatten)
+    return record
+
+
+def replace(record: T, **changes: Any) -> T:
+    """A copy of a pytree record with some fields changed."""
+    return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+
+
+def _describe(self: Any) -> str:
+    fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
+    return f"{type(self).__name__}({fields})"

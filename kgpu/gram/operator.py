@@ -1,0 +1,161 @@
+"""Blocks and products of the training rows' kernel matrix, recomputed in tiles."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, pad_rows, size_class
+from kgpu.core.loops import cut, paste, steps_to_cover, take
+from kgpu.core.precision import cast
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.gram.precision import Ladder, Precision, evaluate, ladder_for, on_ladder, prepare
+from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel, anchor_index
+from kgpu.kernels.custom import Lookup, Precomputed
+
+# Kernel values outside this range could overflow float32, or underflow it, in a sum or a square.
+FLOAT32_RANGE = (1e-15, 1e15)
+# Above this amplification of rounding, float32 values have too few digits to be worth a try.
+FLOAT32_AMPLIFICATION = 1e4
+
+
+class Tile(NamedTuple):
+    """The shape of the piece of the matrix that exists at one time."""
+
+    height: int
+    width: int
+
+
+class Columns(NamedTuple):
+    """A sparse vector: `weights` at the first `count` of `rows`, and zeros after them."""
+
+    rows: Array
+    weights: Array
+    count: Array
+
+
+class Survey(NamedTuple):
+    """What one pass over the rows finds.
+
+    Entry (i, j) is rounded by about eps * noise[i] * reach[j].
+    """
+
+    noise: Array
+    reach: Array
+    fastest: Array  # the precision to start in
+    careful: Array  # the precision to check in
+    narrow: Tree  # float32 features, if the ladder has that rung
+
+
+@pytree
+class Gram:
+    """The kernel matrix of the training rows. Rows are named by index; padding is never named."""
+
+    kernel: Kernel
+    rows: Tree
+    count: Array
+    anchors: Array
+    ladder: Ladder = static()
+    features: int = static()
+    survey: Survey | None = None
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Array, small: bool) -> "Gram":
+        """The operator for `X`, padded to its size class. A `small` one never uses float32."""
+        count, size = len(X), size_class(len(X))
+        if isinstance(kernel, Precomputed):
+            kernel, rows = Lookup(X), np.minimum(np.arange(size, dtype=np.int32), count - 1)
+        else:
+            rows = kernel.warp(pad_rows(X, size))
+        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
+        ladder = ladder_for(kernel, features, small)
+        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, features)
+
+    def surveyed(self) -> Self:
+        """This operator with its survey, which everything below needs."""
+        return self if self.survey is not None else replace(self, survey=_survey(self))
+
+    @property
+    def cost(self) -> float:
+        """The time for one kernel value, in units of a value with no features."""
+        return 1 + self.features / (48 if self.kernel.has_product else 2)
+
+    @property
+    def careful(self) -> Array:
+        """The precision whose answers count as true."""
+        return self._surveyed.careful
+
+    @property
+    def fastest(self) -> Array:
+        return self._surveyed.fastest
+
+    def errors(self, rows: Array) -> tuple[Array, Array]:
+        """`noise` and `reach` of `rows`: entry (i, j) is rounded by about eps * noise[i] * reach[j]."""
+        return take((self._surveyed.noise, self._surveyed.reach), rows)
+
+    def block(self, rows: Array, precision: Array) -> Array:
+        """K[rows][:, rows], as float64."""
+
+        def at(rung: Precision) -> Array:
+            side = self._side(rows, rung)
+            return evaluate(self.kernel, side, side, rung).astype(jnp.float64)
+
+        return on_ladder(self.ladder, precision, at)
+
+    def subtract_product(
+        self, out: Array, rows: Array, span: tuple[Array, Array], vector: Columns, tile: Tile, precision: Array
+    ) -> Array:
+        """`out - K[rows] @ vector` on the tiles of `rows` in `range(*span)`; the rest of `out` is kept."""
+        chunks = steps_to_cover(vector.count, tile.width)
+
+        def update(index: Array, out: Array) -> Array:
+            start = index * tile.height
+
+            def at(rung: Precision) -> Array:
+                left = self._side(cut(rows, start, tile.height), rung)
+
+                def add(chunk: Array, total: Array) -> Array:
+                    right = self._side(cut(vector.rows, chunk * tile.width, tile.width), rung)
+                    values = evaluate(self.kernel, left, right, rung)
+                    weights = cut(vector.weights, chunk * tile.width, tile.width).astype(values.dtype)
+                    # Unlike a matrix product, a sum fuses with the kernel's profile.
+                    return total - (values * weights).sum(axis=1)
+
+                return lax.fori_loop(np.int32(0), chunks, add, cut(out, start, tile.height))
+
+            return paste(out, on_ladder(self.ladder, precision, at), start)
+
+        return lax.fori_loop(*span, update, out)
+
+    @property
+    def _surveyed(self) -> Survey:
+        assert self.survey is not None
+        return self.survey
+
+    def _side(self, rows: Array, precision: Precision) -> Tree:
+        if precision == Precision.NARROW:
+            return take(self._surveyed.narrow, rows)
+        return prepare(self.kernel, take(self.rows, rows), take(self.rows, self.anchors), precision)
+
+
+@jax.jit
+def _survey(gram: Gram) -> Survey:
+    features = prepare(gram.kernel, gram.rows, take(gram.rows, gram.anchors), Precision.WIDE)
+    size, amplification = gram.kernel.rounding(features)
+    real = jnp.arange(len(size)) < gram.count
+    reach = jnp.sqrt(size)
+    if len(gram.ladder) == 1:
+        return Survey(reach, reach, *[np.int32(Precision.EXACT)] * 2, None)
+
+    worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()
+    delicate = worst > AMPLIFICATION_LIMIT
+    careful = jnp.where(delicate, Precision.EXACT, Precision.WIDE).astype(jnp.int32)
+    noise = reach * jnp.where(delicate, 1, amplification)
+    if Precision.NARROW not in gram.ladder:
+        return Survey(noise, reach, careful, careful, None)
+    safe = (worst < FLOAT32_AMPLIFICATION) & (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1])
+    fastest = jnp.where(safe, np.int32(Precision.NARROW), careful)
+    return Survey(noise, reach, fastest, careful, cast(features, jnp.float32))

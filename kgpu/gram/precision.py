@@ -1,0 +1,60 @@
+"""The three ways to evaluate a tile of kernel values, and the error of each."""
+
+import enum
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree
+from kgpu.core.precision import cast
+from kgpu.kernels.base import Kernel
+
+# Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
+# quicker to compile.
+FEW_FEATURES = 16
+
+
+class Precision(enum.IntEnum):
+    """From fastest to most careful. Loops carry it as an integer, so one program serves all three."""
+
+    NARROW = 0  # a float32 product
+    WIDE = 1  # a float64 product
+    EXACT = 2  # the formula in float64, which nothing cancels in
+
+
+Ladder = tuple[Precision, ...]
+
+
+def ladder_for(kernel: Kernel, features: int, small: bool) -> Ladder:
+    """The precisions worth compiling. Float32 does not repay its compilation on a `small` problem."""
+    if not kernel.has_product or (small and features <= FEW_FEATURES):
+        return (Precision.EXACT,)
+    return tuple(Precision)[0 if kernel.tolerates_float32 and not small else 1 :]
+
+
+def on_ladder(ladder: Ladder, precision: Array, function: Callable[[Precision], Tree]) -> Tree:
+    """`function(precision)` for a traced precision, raised to the lowest that the ladder has."""
+    return lax.switch(precision - int(ladder[0]), [lambda rung=rung: function(rung) for rung in ladder])
+
+
+def epsilon(precision: Array) -> Array:
+    """The unit of rounding."""
+    return jnp.where(precision == Precision.NARROW, float(np.finfo("f4").eps), float(np.finfo("f8").eps))
+
+
+def prepare(kernel: Kernel, rows: Tree, anchors: Tree, precision: Precision) -> Tree:
+    """What `evaluate` takes for these rows. Centring happens in float64, before anything is rounded."""
+    rows = cast(rows, jnp.float64)
+    if precision == Precision.EXACT:
+        return rows
+    features = kernel.embed(rows, cast(anchors, jnp.float64))
+    return cast(features, jnp.float32) if precision == Precision.NARROW else features
+
+
+def evaluate(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Array:
+    """The kernel values between two sets of prepared rows."""
+    if precision == Precision.EXACT:
+        return kernel.pairwise(A, B)
+    return (cast(kernel, jnp.float32) if precision == Precision.NARROW else kernel).cross(A, B)

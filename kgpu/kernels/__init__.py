@@ -1,0 +1,1 @@
+"""Kernels: each is a small class around its formula."""

@@ -1,0 +1,290 @@
+"""What every kernel offers, and the algebra of sums, products and multiples."""
+
+import abc
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
+from kgpu.core.checks import Checks
+from kgpu.core.precision import Double, as_result, cast, default_float, in_float64, precisely
+from kgpu.core.pytree import pytree, replace
+
+# Entries of rows x rows x features that a vmapped formula may hold at once: memory against loop overhead.
+FORMULA_ENTRIES = 1 << 21
+# Rows whose mean stands in for the centre of the data. More would barely shorten the centred rows.
+ANCHORS = 64
+# Above this amplification of rounding, even a float64 product loses digits that a large C needs.
+AMPLIFICATION_LIMIT = 1e6
+
+
+class Rounding(NamedTuple):
+    """Per row: a product gives k(x, z) to about eps * amplification(x) * sqrt(size(x) * size(z))."""
+
+    size: Array
+    amplification: Array
+
+
+class Sample(NamedTuple):
+    """The rows that a kernel is checked against and takes its default scale from."""
+
+    X: Array
+    weight: Array
+    checks: Checks
+
+    def gamma(self, gamma: Any, power: float = 1.0, divisor: float = 1.0) -> Array:
+        """`gamma`, checked. None is (s / divisor)^power, with s = 1 / (features x variance)."""
+        if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
+            X, weight = Double(constant(self.X), default_float()), constant(self.weight)
+            variance = in_float64(_variance, X, weight)
+            xp = namespace(variance)
+            self.checks.require(xp.isfinite(variance), "the variance of X overflows: scale the data")
+            gamma = (divisor * xp.where(variance > 0, self.X.shape[1] * variance, 1)) ** -power
+        return self.checks.number("gamma", gamma, sign="non-negative", features=self.X.shape[1])
+
+    def is_non_negative(self) -> Array:
+        """Whether no row that counts has a negative entry."""
+        return ((self.X.min(axis=1) >= 0) | (self.weight == 0)).all()
+
+
+def _variance(X: Array, weight: Array) -> Array:
+    """The weighted variance of all entries."""
+    share = weight / weight.sum()
+    # Deviations from a real entry make constant data exactly zero. Slabs keep the copies in cache.
+    origin = (X[:, 0] * (namespace(X).cumsum(share > 0) == 1) * (share > 0)).sum(dtype=np.float64)
+    step = len(X) if is_traced(X) else max(1, FORMULA_ENTRIES // 32 // X.shape[1])
+    slabs = [slice(start, start + step) for start in range(0, len(X), step)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = origin + sum(share[at] @ (X[at] - origin).mean(axis=1) for at in slabs)
+        return sum(share[at] @ ((X[at] - mean) ** 2).mean(axis=1) for at in slabs)
+
+
+class Kernel(abc.ABC):
+    """A kernel: `kernel(X, Z)` is the cross Gram matrix, `kernel(X)` the square one.
+
+    A subclass needs only `formula`. Data go through `warp` once, giving *rows*; a kernel whose formula
+    hides a matrix product also turns rows into *features* with `embed`, and multiplies those in `cross`.
+    """
+
+    # `numpy_scalar * kernel` must reach `__rmul__`.
+    __array_ufunc__ = None
+
+    @abc.abstractmethod
+    def formula(self, x: Tree, z: Tree) -> Array:
+        """k(x, z) for two single rows."""
+
+    def resolve(self, sample: Sample) -> Self:
+        """This kernel with its parameters checked, converted to arrays, and defaults fixed from `sample`."""
+        return self
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The range of inputs that suits the kernel: the target of `Scaled(..., "range")`."""
+        return (-1.0, 1.0)
+
+    @property
+    def has_product(self) -> bool:
+        """Whether `cross` is faster than the vmapped formula."""
+        return False
+
+    @property
+    def tolerates_float32(self) -> bool:
+        """Whether `rounding` can be trusted to bound the error of `cross` in float32."""
+        return False
+
+    def warp(self, X: Array) -> Tree:
+        """The rows that the formula sees."""
+        return X
+
+    def embed(self, rows: Tree, anchors: Tree) -> Tree:
+        """The features of `rows`. `anchors` are a few typical rows, the same for both sides of `cross`."""
+        return rows
+
+    def cross(self, A: Tree, B: Tree) -> Array:
+        """The Gram matrix of two sets of features."""
+        return self.pairwise(A, B)
+
+    def rounding(self, features: Tree) -> Rounding:
+        """The sizes that decide how far rounding moves the result of `cross`."""
+        size = jnp.abs(jax.vmap(self.formula)(features, features))
+        return Rounding(size, jnp.ones_like(size))
+
+    def pairwise(self, A: Tree, B: Tree) -> Array:
+        """The Gram matrix of two sets of rows, straight from the formula."""
+
+        def against_all(x: Tree) -> Array:
+            return jax.vmap(lambda z: self.formula(x, z))(B)
+
+        per_row = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(B))
+        batch = 1 << max(FORMULA_ENTRIES // per_row, 1).bit_length() - 1
+        if batch >= len(jax.tree.leaves(A)[0]):
+            return jax.vmap(against_all)(A)
+        return lax.map(jax.checkpoint(against_all), A, batch_size=batch)
+
+    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
+        """The Gram matrix k(X[i], Z[j]). A `gamma` of None takes its value from X."""
+        kernel, X = self._admit(X)
+        Z = X if Z is None else Checks().matrix("Z", Z)
+        if Z.shape[1] != X.shape[1]:
+            raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
+        return as_result(precisely(_gram, kernel, X, Z))
+
+    def diag(self, X: Any) -> jax.Array:
+        """The diagonal k(X[i], X[i])."""
+        return as_result(precisely(_diagonal, *self._admit(X)))
+
+    def _admit(self, X: Any) -> tuple[Self, Double]:
+        checks = Checks()
+        X = checks.matrix("X", X)
+        return self.resolve(Sample(X.value, np.ones(X.shape[0]), checks)), X
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else Multiple(other, self)
+
+    __rmul__ = __mul__
+
+
+def anchor_index(count: int) -> np.ndarray:
+    """`ANCHORS` row numbers spread over `count` rows."""
+    return (np.arange(ANCHORS) * count // ANCHORS).astype(np.int32)
+
+
+def widest(tree: Tree) -> Tree:
+    """`tree` in float64 where that is allowed, and in float32 where derivatives are taken without it."""
+    return cast(tree, jnp.result_type(float))
+
+
+@jax.jit
+def _gram(kernel: Kernel, X: Array, Z: Array) -> Array:
+    rows, others = kernel.warp(widest(X)), kernel.warp(widest(Z))
+    if not kernel.has_product:
+        return kernel.pairwise(rows, others)
+    anchors = jax.tree.map(lambda leaf: lax.stop_gradient(leaf[anchor_index(len(X))]), rows)
+    A, B = kernel.embed(rows, anchors), kernel.embed(others, anchors)
+    delicate = kernel.rounding(A).amplification.max() > AMPLIFICATION_LIMIT
+    return lax.cond(delicate, jax.checkpoint(lambda: kernel.pairwise(rows, others)), lambda: kernel.cross(A, B))
+
+
+@jax.jit
+def _diagonal(kernel: Kernel, X: Array) -> Array:
+    rows = kernel.warp(widest(X))
+    return jax.vmap(kernel.formula)(rows, rows)
+
+
+def resolve_part(kernel: Any, sample: Sample) -> Kernel:
+    """Resolve a kernel that is part of another."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a kernel such as kgpu.RBF(), but is {kernel!r}")
+    return kernel.resolve(sample)
+
+
+@pytree
+class _Pair(Kernel):
+    """Two kernels joined entry by entry. Rows and features are pairs, one half for each."""
+
+    left: Kernel
+    right: Kernel
+
+    @abc.abstractmethod
+    def join(self, left: Array, right: Array) -> Array: ...
+
+    def formula(self, x: Tree, z: Tree) -> Array:
+        return self.join(self.left.formula(x[0], z[0]), self.right.formula(x[1], z[1]))
+
+    def resolve(self, sample: Sample) -> Self:
+        return replace(self, left=resolve_part(self.left, sample), right=resolve_part(self.right, sample))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        (a, b), (c, d) = self.left.interval, self.right.interval
+        return max(a, c), min(b, d)
+
+    @property
+    def has_product(self) -> bool:
+        return self.left.has_product or self.right.has_product
+
+    @property
+    def tolerates_float32(self) -> bool:
+        return self.left.tolerates_float32 and self.right.tolerates_float32
+
+    def warp(self, X: Array) -> Tree:
+        return self.left.warp(X), self.right.warp(X)
+
+    def embed(self, rows: Tree, anchors: Tree) -> Tree:
+        return self.left.embed(rows[0], anchors[0]), self.right.embed(rows[1], anchors[1])
+
+    def cross(self, A: Tree, B: Tree) -> Array:
+        return self.join(self.left.cross(A[0], B[0]), self.right.cross(A[1], B[1]))
+
+    def rounding(self, features: Tree) -> Rounding:
+        left, right = self.left.rounding(features[0]), self.right.rounding(features[1])
+        return Rounding(self.join(left.size, right.size), left.amplification + right.amplification)
+
+
+@pytree
+class Sum(_Pair):
+    """k(x, z) = left(x, z) + right(x, z). Written `left + right`."""
+
+    def join(self, left: Array, right: Array) -> Array:
+        return left + right
+
+
+@pytree
+class Product(_Pair):
+    """k(x, z) = left(x, z) right(x, z). Written `left * right`."""
+
+    def join(self, left: Array, right: Array) -> Array:
+        return left * right
+
+
+class Wrapper(Kernel):
+    """A kernel that hands its rows and features to the one inside it."""
+
+    kernel: Kernel
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.kernel.interval
+
+    @property
+    def has_product(self) -> bool:
+        return self.kernel.has_product
+
+    @property
+    def tolerates_float32(self) -> bool:
+        return self.kernel.tolerates_float32
+
+    def embed(self, rows: Tree, anchors: Tree) -> Tree:
+        return self.kernel.embed(rows, anchors)
+
+
+@pytree
+class Multiple(Wrapper):
+    """k(x, z) = weight kernel(x, z). Written `weight * kernel`."""
+
+    weight: Any
+    kernel: Kernel
+
+    def formula(self, x: Tree, z: Tree) -> Array:
+        return self.weight * self.kernel.formula(x, z)
+
+    def resolve(self, sample: Sample) -> Self:
+        weight = sample.checks.number("a kernel's weight", self.weight, sign="non-negative")
+        return replace(self, weight=weight, kernel=resolve_part(self.kernel, sample))
+
+    def warp(self, X: Array) -> Tree:
+        return self.kernel.warp(X)
+
+    def cross(self, A: Tree, B: Tree) -> Array:
+        return self.weight * self.kernel.cross(A, B)
+
+    def rounding(self, features: Tree) -> Rounding:
+        inner = self.kernel.rounding(features)
+        return inner._replace(size=self.weight * inner.size)

@@ -1,0 +1,158 @@
+"""Kernels that are a sum or product over coordinates, with no matrix product inside."""
+
+import math
+import warnings
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import lax
+
+from kgpu.core.arrays import Array, is_traced
+from kgpu.core.checks import check_integer
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.kernels.base import Kernel, Sample
+
+
+@pytree
+class Laplacian(Kernel):
+    """k(x, z) = exp(-sum_j gamma_j |x_j - z_j|). A `gamma` of None is sqrt("scale" / features)."""
+
+    gamma: Any = None
+
+    def resolve(self, sample: Sample) -> Self:
+        return replace(self, gamma=sample.gamma(self.gamma, power=0.5, divisor=sample.X.shape[1]))
+
+    def formula(self, x: Array, z: Array) -> Array:
+        return jnp.exp(-(self.gamma * _magnitude(x - z)).sum())
+
+
+@pytree
+class ChiSquared(Kernel):
+    """k(x, z) = exp(-sum_j gamma_j (x_j - z_j)^2 / (x_j + z_j)), for inputs >= 0."""
+
+    gamma: Any = 1.0
+
+    def resolve(self, sample: Sample) -> Self:
+        sample.checks.require(
+            sample.is_non_negative(),
+            'X has negative values, which ChiSquared does not allow: try Scaled(learner, "range")',
+        )
+        gamma = sample.checks.number("gamma", self.gamma, sign="non-negative", features=sample.X.shape[1])
+        return replace(self, gamma=gamma)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return (0.0, 1.0)
+
+    def formula(self, x: Array, z: Array) -> Array:
+        # Magnitudes keep the value in [0, 1] for new rows that fall a little below the training range.
+        total = jnp.abs(x) + jnp.abs(z)
+        return jnp.exp(-(self.gamma * (x - z) ** 2 / jnp.where(total > 0, total, 1)).sum())
+
+
+class _SplineKernel(Kernel):
+    """A kernel made of splines with knots all over [0, inf)."""
+
+    order: int
+
+    def resolve(self, sample: Sample) -> Self:
+        check_integer("order", self.order, 1)
+        if not is_traced(allowed := sample.is_non_negative()) and not allowed:
+            warnings.warn(
+                f"X has negative values, but {type(self).__name__} is positive semi-definite only for "
+                'inputs >= 0: try Scaled(learner, "range")',
+                stacklevel=4,
+            )
+        return self
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return (0.0, 1.0)
+
+
+@pytree
+class Spline(_SplineKernel):
+    """k(x, z) = prod_j S(x_j, z_j), for inputs >= 0.
+
+    S(u, v) = sum_{k=0..order} (uv)^k + the integral over s in [0, min(u, v)] of ((u - s)(v - s))^order.
+    """
+
+    order: int = static(default=1)
+
+    def formula(self, x: Array, z: Array) -> Array:
+        return (1 + _spline_terms(x, z, self.order)).prod()
+
+
+@pytree
+class ANOVA(_SplineKernel):
+    """k(x, z) = sum_{k=0..order} e_k(g), for inputs >= 0.
+
+    e_k is the elementary symmetric polynomial, and g_j is the first-order spline of coordinate j, less 1.
+    """
+
+    order: int = static(default=2)
+
+    def formula(self, x: Array, z: Array) -> Array:
+        # The recurrence adds only non-negative terms; Newton's identities would cancel.
+        def extend(sums: list[Array], pair: tuple[Array, Array]) -> tuple[list[Array], None]:
+            g = _spline_terms(*pair, 1)
+            return [total + g * lower for total, lower in zip(sums, [1, *sums], strict=False)], None
+
+        start = [jnp.zeros((), x.dtype)] * min(self.order, len(x))
+        return 1 + sum(lax.scan(extend, start, (x, z))[0])
+
+
+@pytree
+class BSpline(Kernel):
+    """k(x, z) = prod_j B(x_j - z_j) / B(0), with B the centred B-spline of degree 2 order + 1."""
+
+    order: int = static(default=1)
+
+    def resolve(self, sample: Sample) -> Self:
+        check_integer("order", self.order, 0)
+        return self
+
+    def formula(self, x: Array, z: Array) -> Array:
+        p, distance = int(self.order), _magnitude(x - z)
+        # Only the terms of the near half of the support: the full sum cancels badly.
+        terms = [((-1) ** k * math.comb(2 * p + 2, k), p + 1 - k) for k in range(p + 1)]
+        peak = sum(factor * reach ** (2 * p + 1) for factor, reach in terms)
+        value = sum(factor / peak * jnp.maximum(reach - distance, 0) ** (2 * p + 1) for factor, reach in terms)
+        return jnp.prod(value)
+
+
+@pytree
+class Fourier(Kernel):
+    """k(x, z) = prod_j (1 + 2 sum_{k=1..order} cos k(x_j - z_j)) / (2 order + 1)."""
+
+    order: int = static(default=2)
+
+    def resolve(self, sample: Sample) -> Self:
+        check_integer("order", self.order, 1)
+        return self
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return (-math.pi / 2, math.pi / 2)
+
+    def formula(self, x: Array, z: Array) -> Array:
+        # Split by the angle sum, so that under vmap the cosines are taken per row, not per pair of rows.
+        waves = sum(
+            jnp.cos(k * x) * jnp.cos(k * z) + jnp.sin(k * x) * jnp.sin(k * z) for k in range(1, self.order + 1)
+        )
+        return jnp.prod((1 + 2 * waves) / (2 * self.order + 1))
+
+
+def _magnitude(t: Array) -> Array:
+    """|t|, with derivative 0 at 0."""
+    return t * jnp.sign(t)
+
+
+def _spline_terms(u: Array, v: Array, order: int) -> Array:
+    """S(u, v) - 1."""
+    order, least, apart = int(order), jnp.minimum(u, v), _magnitude(u - v)
+    powers = sum((u * v) ** k for k in range(1, order + 1))
+    return powers + sum(
+        math.comb(order, k) / (order + k + 1) * least ** (order + k + 1) * apart ** (order - k)
+        for k in range(order + 1)
+    )

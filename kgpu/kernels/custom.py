@@ -1,0 +1,137 @@
+"""Kernels from the user's own functions or matrices."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kgpu.core.arrays import Array, Tree, is_traced, namespace
+from kgpu.core.checks import Checks
+from kgpu.core.precision import Double, as_result, default_float, in_float64
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.kernels.base import Kernel, Rounding, Sample, Wrapper, resolve_part, widest
+
+# How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
+# was computed in low precision.
+ASYMMETRY_LIMIT = 1e-2
+
+
+@pytree
+class Custom(Kernel):
+    """k(x, z) = fn(params, x, z), for a JAX function of two single rows.
+
+    `params` is any pytree of arrays. Anything that is traced must be in it, not captured by `fn`.
+    """
+
+    fn: Callable[[Any, Array, Array], Array] = static()
+    params: Any = None
+
+    def resolve(self, sample: Sample) -> Self:
+        _check_function(self.fn, self.params, sample.checks)
+        return self
+
+    def formula(self, x: Array, z: Array) -> Array:
+        value = jnp.asarray(self.fn(self.params, x, z), x.dtype)
+        if value.ndim:
+            raise ValueError(f"fn must return one number for two rows, but returned shape {value.shape}")
+        return value
+
+
+@pytree
+class Warped(Wrapper):
+    """k(X, Z) = kernel(fn(params, X), fn(params, Z)): a deep kernel.
+
+    `fn` maps a matrix of rows to a matrix of features, and must treat each row on its own.
+    """
+
+    kernel: Kernel
+    fn: Callable[[Any, Array], Array] = static()
+    params: Any = None
+
+    def resolve(self, sample: Sample) -> Self:
+        _check_function(self.fn, self.params, sample.checks)
+        inputs = jax.lax.stop_gradient((self.params, sample.X)) if is_traced(self.params, sample.X) else None
+        params, X = inputs or (self.params, sample.X)
+        features = in_float64(lambda *args: _apply(self.fn, *args), params, Double(X, default_float()))
+        features = features if is_traced(features) else np.asarray(features)
+        sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
+        return replace(self, kernel=resolve_part(self.kernel, sample._replace(X=features)))
+
+    def formula(self, x: Tree, z: Tree) -> Array:
+        return self.kernel.formula(x, z)
+
+    def warp(self, X: Array) -> Tree:
+        return self.kernel.warp(_apply(self.fn, self.params, X))
+
+    def cross(self, A: Tree, B: Tree) -> Array:
+        return self.kernel.cross(A, B)
+
+    def rounding(self, features: Tree) -> Rounding:
+        return self.kernel.rounding(features)
+
+
+@jax.jit(static_argnums=0)
+def _apply(fn: Callable[[Any, Array], Array], params: Any, X: Array) -> Array:
+    X = widest(X)
+    features = jnp.asarray(fn(params, X), X.dtype)
+    if features.ndim != 2 or len(features) != len(X):
+        raise ValueError(f"fn of Warped must return a 2-D array, a row for each row, but gave {features.shape}")
+    return features
+
+
+def _check_function(fn: Any, params: Any, checks: Checks) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, but is {fn!r}")
+    for leaf in jax.tree.leaves(params):
+        if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+            raise TypeError(f"params must hold only numbers and arrays, but holds {leaf!r}")
+        if isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
+            checks.require(~namespace(leaf).isnan(leaf), "params contains NaN")
+
+
+@pytree
+class Precomputed(Kernel):
+    """X is the Gram matrix: training by training rows to fit, new by training rows to predict."""
+
+    def resolve(self, sample: Sample) -> Self:
+        raise ValueError("Precomputed cannot be part of another kernel: combine the Gram matrices instead")
+
+    def formula(self, x: Array, z: Array) -> Array:
+        raise TypeError("Precomputed has no formula")
+
+    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
+        """X itself."""
+        return as_result(Checks().matrix("X", X).value)
+
+    def diag(self, X: Any) -> jax.Array:
+        """The diagonal of X."""
+        return as_result(Checks().matrix("X", X).value.diagonal())
+
+
+@pytree
+class Lookup(Kernel):
+    """k(i, j) = matrix[i, j], on row numbers: the form in which solvers see a precomputed kernel."""
+
+    matrix: Array
+
+    def formula(self, x: Array, z: Array) -> Array:
+        # Reading one triangle makes the matrix exactly symmetric, which the solvers rely on.
+        entry = self.matrix.at[jnp.maximum(x, z), jnp.minimum(x, z)]
+        return widest(entry.get(mode="promise_in_bounds", wrap_negative_indices=False))
+
+
+def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:
+    """Check a learner's kernel against its training data, and fix its defaults."""
+    if not isinstance(kernel, Precomputed):
+        return resolve_part(kernel, sample)
+    K = sample.X
+    if K.shape[0] != K.shape[1]:
+        raise ValueError(f"with Precomputed, X must be a square Gram matrix, but has shape {K.shape}")
+    band = slice(None, None, max(1, len(K) // 256))
+    sample.checks.require(
+        abs(K[band] - K[:, band].T).max() <= ASYMMETRY_LIMIT * abs(K[band]).max(),
+        "with Precomputed, X must be a symmetric Gram matrix",
+    )
+    return kernel

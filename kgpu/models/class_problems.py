@@ -1,0 +1,160 @@
+"""A classification task as a family of two-class dual problems."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, count_values, is_traced, namespace, pad_rows, size_class
+from kgpu.core.loops import pick, take
+from kgpu.core.pytree import pytree, static
+from kgpu.solvers.problem import DualProblem, Problems
+
+# A warm start this close to a bound, relatively, is on it; a sum this close to zero is zero.
+SNAP = 1e-12
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """How classes become two-class problems, and where their coefficients go.
+
+    One against the rest has a problem and a table column per class; two classes need only the second's.
+    One against one has a problem per pair (a, b) with a < b, positive for a. As in LIBSVM, a row of class a
+    keeps its coefficient against b in column b - 1, and a row of class b keeps its own in column a.
+    """
+
+    classes: int
+    pairwise: bool
+
+    @property
+    def problems(self) -> int:
+        return self.classes * (self.classes - 1) // 2 if self.pairwise else self.columns
+
+    @property
+    def columns(self) -> int:
+        return self.classes - 1 if self.pairwise or self.classes == 2 else self.classes
+
+    @property
+    def groups(self) -> int:
+        """Into how many groups the rows fall whose coefficients mean the same thing."""
+        return self.classes if self.pairwise else 1
+
+    @property
+    def pairs(self) -> tuple[np.ndarray, ...]:
+        return _pairs(self.classes)
+
+    def by_problem(self, sums: Array) -> Array:
+        """From sums of shape (rows, groups, columns) to shape (rows, problems)."""
+        if not self.pairwise:
+            return sums[:, 0]
+        first, second = self.pairs
+        return sums[:, first, second - 1] + sums[:, second, first]
+
+    def combine(self, matrix: Array, coef: Array, group: Array) -> Array:
+        """`matrix @ b` for each problem's b, where `matrix` has a column for each row of `coef`."""
+        parts = [matrix @ (coef * (group == each)[:, None]) for each in range(self.groups)]
+        return self.by_problem(namespace(parts).stack(parts, axis=1))
+
+    def votes(self, decisions: Array, present: Array) -> Array:
+        """From pairwise decisions to each class's wins, plus its summed confidence squashed into +-1/3."""
+        xp, (first, second) = namespace(decisions), self.pairs
+        pair = np.zeros((self.classes, self.classes), np.int32)
+        pair[first, second] = pair[second, first] = np.arange(len(first))
+        sign = np.sign(np.arange(self.classes) - np.arange(self.classes)[:, None]) * present
+        own = decisions[:, pair] * sign
+        # An exact zero goes to the second class, as in LIBSVM.
+        wins = (own > 0).sum(axis=2) + ((own == 0) & (sign < 0)).sum(axis=2)
+        confidence = own.sum(axis=2)
+        return wins + confidence / (3 * (xp.abs(confidence) + 1))
+
+
+@functools.lru_cache(maxsize=16)
+def _pairs(classes: int) -> tuple[np.ndarray, ...]:
+    return tuple(index.astype(np.int32) for index in np.triu_indices(classes, 1))
+
+
+@pytree
+class ClassProblems(Problems):
+    """The problems of C-SVC: p = y, and b = alpha y between 0 and y times the row's cost."""
+
+    label: Array
+    cost: Array
+    members: Array  # row numbers: shuffled, then sorted by group
+    offsets: Array  # where each group begins in `members`, and where the last one ends
+    initial: Array  # the table of a warm start, or None
+    scheme: Scheme = static()
+    sums: int = static()
+    variables: int = static()
+
+    @classmethod
+    def of(cls, scheme: Scheme, label: Array, cost: Array, initial: Array, sums: int, variables: int) -> "ClassProblems":
+        xp, rows = namespace(label), len(label)
+        members = np.random.default_rng(0).permutation(rows).astype(np.int32)
+        group = label if scheme.pairwise else np.zeros(rows, np.int32)
+        if scheme.pairwise:
+            members = xp.asarray(members)[xp.argsort(label[members], stable=True)]
+        sizes = count_values(group, scheme.groups)
+        offsets = xp.concatenate([xp.zeros(1, sizes.dtype), xp.cumsum(sizes)]).astype(np.int32)
+        padded = [None if a is None else pad_rows(a, size_class(rows)) for a in (label, cost, members, initial)]
+        return cls(*padded[:3], offsets, padded[3], scheme, sums, size_class(variables + 1) - 1)
+
+    @staticmethod
+    def most_variables(scheme: Scheme, label: Array) -> int:
+        """The size of the largest problem. It is a shape, so traced labels must allow for every row."""
+        if not scheme.pairwise or is_traced(label):
+            return len(label)
+        return int(np.sort(count_values(label, scheme.classes))[-2:].sum())
+
+    @property
+    def count(self) -> int:
+        return self.scheme.problems
+
+    @property
+    def largest(self) -> int:
+        return self.variables
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        return len(self.label), self.scheme.columns
+
+    def build(self, index: Array, size: int) -> tuple[DualProblem, Array]:
+        position = jnp.arange(size, dtype=jnp.int64)
+        if self.scheme.pairwise:
+            first, second = (pick(jnp.asarray(classes), index) for classes in self.scheme.pairs)
+            begin, other = pick(self.offsets, first), pick(self.offsets, second)
+            own = pick(self.offsets, first + 1) - begin
+            total = own + pick(self.offsets, second + 1) - other
+            # Interleave the two classes evenly, so that any run of variables is a fair sample.
+            before, after = (lax.div(at * own, jnp.maximum(total, 1).astype(at.dtype)) for at in (position, position + 1))
+            positive = after > before
+            member = jnp.where(positive, begin + before, other + position - before)
+            column = jnp.where(positive, second - 1, first)
+        else:
+            total, member, column = self.offsets[1], position, index
+        real = position < total
+        rows = take(self.members, jnp.where(real, member, jnp.minimum(member[0], self.offsets[-1] - 1)))
+        if not self.scheme.pairwise:
+            positive = take(self.label, rows) == index + (self.scheme.classes == 2)
+
+        cost = jnp.where(real, take(self.cost, rows), 0)
+        lower, upper = jnp.where(positive, 0, -cost), jnp.where(positive, cost, 0)
+        height, width = self.table_shape
+        cells = jnp.where(real, rows.astype(jnp.int64) * width + column, height * width)
+        return DualProblem(rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, self.sums), cells
+
+    def start(self, problem: DualProblem, cells: Array) -> Array:
+        """The warm start, made feasible by shrinking only, so that its zeros stay zeros."""
+        if self.initial is None:
+            return jnp.zeros(len(cells))
+        cost, sign = problem.upper - problem.lower, problem.linear
+        alpha = sign * take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
+        alpha = jnp.where((alpha > 0) & (alpha < jnp.inf) & (cost > 0), alpha, 0)
+        alpha = alpha * jnp.where(alpha > cost, cost / alpha, 1).min()
+        alpha = jnp.where(alpha >= cost * (1 - SNAP), cost, alpha)
+        if self.sums:
+            plus, minus = jnp.where(sign > 0, alpha, 0).sum(), jnp.where(sign < 0, alpha, 0).sum()
+            own, other = jnp.where(sign > 0, plus, minus), jnp.where(sign > 0, minus, plus)
+            alpha = jnp.where(own * (1 - SNAP) > other, alpha * (other / own), alpha)
+        return sign * alpha

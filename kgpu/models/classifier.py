@@ -1,0 +1,50 @@
+"""What all classifiers share: from decision values to labels and accuracy."""
+
+import abc
+from typing import Any
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.checks import Checks
+from kgpu.core.labels import Labels, as_targets
+
+
+class Classifier(abc.ABC):
+    """A fitted model with classes."""
+
+    labels: Labels
+
+    @abc.abstractmethod
+    def decision_function(self, X: Any) -> jax.Array:
+        """Shape (rows,) for two classes, positive for `classes[1]`; otherwise (rows, classes)."""
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The sorted labels."""
+        return self.labels.array
+
+    def predict_index(self, X: Any) -> Array:
+        """Each row's index into `classes`. Under a transformation it is -1 where the input was invalid."""
+        decisions = self.decision_function(X)
+        xp = namespace(decisions)
+        decisions = xp.asarray(decisions)
+        if decisions.ndim == 1:
+            return xp.where(xp.isnan(decisions), -1, decisions > 0).astype(np.int32)
+        return xp.where(xp.isnan(decisions).any(axis=1), -1, decisions.argmax(axis=1)).astype(np.int32)
+
+    def predict(self, X: Any) -> Array:
+        """Each row's label, as it was given to `fit`."""
+        return self.labels.name(self.predict_index(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """The accuracy on (X, y), weighted by `sample_weight`."""
+        predicted, checks = self.predict_index(X), Checks()
+        truth = self.labels.find(as_targets(y, len(predicted)))
+        weight = checks.weights(sample_weight, len(predicted))
+        checks.require(predicted >= 0, "the model gives NaN for X")
+        accuracy = ((predicted == truth) * weight).sum() / weight.sum()
+        if is_traced(accuracy):
+            return namespace(accuracy).where(checks.passed, accuracy, np.nan)
+        return float(accuracy)

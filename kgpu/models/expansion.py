@@ -1,0 +1,191 @@
+"""What every learner fits: f(x) = k(x, points) @ coef + intercept."""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, ceil_div, count_values, is_traced, namespace, pad_rows, scatter_rows
+from kgpu.core.loops import cut, paste, pick
+from kgpu.core.precision import Double, default_float, in_float64
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.gram.precision import Ladder, Precision, evaluate, on_ladder, prepare
+from kgpu.kernels.base import ANCHORS, Kernel
+
+# Points in a tile. Each tile holds points of one group, so a group wastes half of this on average.
+WIDTH = 128
+# New rows in a tile: a few sizes, each a program. The last serves all large inputs.
+HEIGHTS = (8, 256, 2048)
+# The most tiles of points in one call, and the most entries that a call's points or new rows may have.
+SLAB_TILES = 64
+SLAB_ENTRIES = 1 << 23
+
+
+class _Slab(NamedTuple):
+    """Tiles of points in a buffer of fixed size, so that their number never calls for a new program."""
+
+    rows: Tree
+    coef: Array
+    group: Array  # of each tile
+    tiles: Array
+
+
+@pytree
+class Expansion:
+    """Weighted sums of kernel values, taken apart for each group of points.
+
+    Attributes:
+        coef: a row per point.
+        group: each point's group. One-vs-one models group by class; all others have one group.
+        precision: the `Precision` that keeps rounding within the fit's tolerance.
+        careful: the `Precision` to use where that one overflows, or where x64 is on.
+    """
+
+    kernel: Kernel
+    points: Double
+    coef: Double
+    group: Array
+    precision: Array
+    careful: Array
+    groups: int = static()
+    ladder: Ladder = static()
+
+    def subset(self, index: np.ndarray) -> Self:
+        """The expansion on some of its points."""
+        points, coef = (Double(part.joined()[index], default_float()) for part in (self.points, self.coef))
+        return replace(self, points=points, coef=coef, group=np.asarray(self.group)[index])
+
+    def map(self, X: Double, finish: Any, *args: Tree) -> Array:
+        """`finish(sums, *args)` for the rows of X, with sums of shape (rows, groups, columns) in float64.
+
+        `finish` sees one tile of rows at a time, in NumPy where values are known.
+        """
+        precision = self.precision if default_float() == np.float32 else self.careful
+        if is_traced(self, X, args):
+            return in_float64(functools.partial(_map_traced, finish), self, precision, X, args)
+        return in_float64(functools.partial(self._map_known, finish), precision, X, args)
+
+    def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
+        kernel, anchors, slabs = self._on_device
+        height = self._height(X)
+
+        def launch(start: int) -> list[Array]:
+            rows = kernel.warp(jax.device_put(pad_rows(X[start : start + height], height)))
+            return [_sums(self.groups, self.ladder, kernel, anchors, slab, rows, precision, self.careful) for slab in slabs]
+
+        results, running = [], launch(0)
+        for start in range(0, len(X), height):
+            # The device works on the next tile while NumPy finishes this one.
+            parts, running = running, launch(start + height) if start + height < len(X) else []
+            sums = functools.reduce(np.add, map(np.asarray, parts))
+            results.append(finish(sums.swapaxes(0, 1)[: len(X) - start], *args))
+        return np.concatenate(results)
+
+    def _height(self, X: Array) -> int:
+        widest = max(X.shape[1], self.groups * self.coef.shape[1])
+        heights = [height for height in HEIGHTS if height * widest <= SLAB_ENTRIES] or [HEIGHTS[0]]
+        return next((height for height in heights if len(X) <= 2 * height), heights[-1])
+
+    @functools.cached_property
+    def _on_device(self) -> tuple[Kernel, Tree, list[_Slab]]:
+        def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
+            index, weights, tile_group, tiles = _lay_out(coef, group, self.groups)
+            per_slab = int(np.clip(SLAB_ENTRIES // (WIDTH * points.shape[1]), 1, SLAB_TILES))
+
+            def slab(first: int) -> _Slab:
+                last = min(first + per_slab, tiles)
+                part = slice(first * WIDTH, last * WIDTH)
+                rows = kernel.warp(pad_rows(points[index[part]], per_slab * WIDTH))
+                groups = pad_rows(tile_group[first:last], per_slab)
+                return _Slab(rows, pad_rows(weights[part], per_slab * WIDTH), groups, np.int32(last - first))
+
+            slabs = [slab(first) for first in range(0, max(tiles, 1), per_slab)]
+            return jax.device_put((kernel, kernel.warp(_anchors(points, index, tiles)), slabs))
+
+        return in_float64(build, self.kernel, self.points, self.coef, self.group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_on_device"}
+
+
+def _lay_out(coef: Array, group: Array, groups: int) -> tuple[Array, Array, Array, Array]:
+    """Deal the points with a coefficient into tiles of one group each.
+
+    Return each place's point and coefficients, each tile's group, and the number of tiles in use.
+    """
+    xp, capacity = namespace(coef, group), ceil_div(len(coef), WIDTH) + groups
+    key = xp.where((coef != 0).any(axis=1), group, groups)
+    order = xp.argsort(key, stable=True)
+    key, sizes = key[order], count_values(key, groups + 1)
+    tiles = ceil_div(sizes, WIDTH)
+    ends = xp.cumsum(tiles)
+    place = xp.arange(len(coef)) + ((ends - tiles) * WIDTH - (xp.cumsum(sizes) - sizes))[key]
+    place = xp.where(key < groups, place, capacity * WIDTH)
+    # An empty place repeats a real point, where the kernel is sure to be finite.
+    index = scatter_rows(capacity * WIDTH, place, order - order[0]) + order[0]
+    tile_group = (xp.arange(capacity)[:, None] >= ends[: groups - 1]).sum(axis=1).astype(np.int32)
+    return index, scatter_rows(capacity * WIDTH, place, xp.asarray(coef)[order]), tile_group, ends[groups - 1]
+
+
+def _anchors(points: Array, index: Array, tiles: Array) -> Array:
+    return points[index[np.arange(ANCHORS) * (tiles * WIDTH) // ANCHORS]]
+
+
+def _map_traced(finish: Any, expansion: Expansion, precision: Array, X: Array, args: Tree) -> Array:
+    kernel, points, height = expansion.kernel, expansion.points, min(expansion._height(X), len(X))
+    index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, expansion.groups)
+    slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
+    anchors = kernel.warp(_anchors(points, index, tiles))
+
+    def tile(rows: Array) -> Array:
+        sums = _sums(expansion.groups, expansion.ladder, kernel, anchors, slab, kernel.warp(rows), precision, expansion.careful)
+        return finish(sums.swapaxes(0, 1), *args)
+
+    return _in_tiles(tile, X, height)
+
+
+def map_rows(function: Any, X: Array, *args: Tree, width: int) -> Array:
+    """`function(rows, *args)` on tiles of X, for a function that holds `width` numbers per row."""
+    height = min(len(X), max(1, SLAB_ENTRIES // 8 // max(width, X.shape[1])))
+    return _in_tiles(lambda rows: function(rows, *args), X, height)
+
+
+def _in_tiles(function: Any, X: Array, height: int) -> Array:
+    if not is_traced(X):
+        return np.concatenate([function(X[start : start + height]) for start in range(0, len(X), height)])
+    results = lax.map(function, pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1]))
+    return results.reshape(-1, *results.shape[2:])[: len(X)]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _sums(
+    groups: int, ladder: Ladder, kernel: Kernel, anchors: Tree, slab: _Slab, rows: Tree, precision: Array, careful: Array
+) -> Array:
+    """Shape (groups, rows, columns)."""
+    zeros = jnp.zeros((groups, len(jax.tree.leaves(rows)[0]), slab.coef.shape[1]))
+
+    def at(rung: Precision) -> Array:
+        left = prepare(kernel, rows, anchors, rung)
+
+        def add(tile: Array, sums: Array) -> Array:
+            points, coef = jax.tree.map(lambda leaf: cut(leaf, tile * WIDTH, WIDTH), (slab.rows, slab.coef))
+            values = evaluate(kernel, left, prepare(kernel, points, anchors, rung), rung)
+            coef, group = coef.astype(values.dtype), pick(slab.group, tile)
+            # For one column a sum is faster than a product, because it fuses with the kernel's profile.
+            part = (values * coef[:, 0]).sum(axis=1)[:, None] if coef.shape[1] == 1 else values @ coef
+            return paste(sums, cut(sums, group, 1) + part, group)
+
+        return lax.fori_loop(np.int32(0), slab.tiles, add, zeros)
+
+    if len(ladder) == 1:
+        return at(ladder[0])
+
+    # New rows may overflow float32 where the training rows did not: then go round once more.
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums = on_ladder(ladder, carry[0], at)
+        return jnp.where(jnp.isfinite(sums.sum()) | (carry[0] >= careful), -1, careful), sums
+
+    return lax.while_loop(lambda carry: carry[0] >= 0, attempt, (precision, zeros))[1]

@@ -1,0 +1,126 @@
+"""Feature scaling that is learnt with a model and travels with it."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, namespace
+from kgpu.core.checks import Checks, check_choice, check_columns, column_names
+from kgpu.core.precision import Double, as_result, default_float, in_float64
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.kernels.base import Kernel
+from kgpu.kernels.custom import Precomputed
+
+# The methods of a model whose first argument is X.
+_TAKE_ROWS = frozenset({"decision_function", "pairwise_decisions", "predict", "predict_index", "score"})
+
+
+@pytree
+class Scaling:
+    """x -> (x - origin) / unit + start, for each feature."""
+
+    origin: Double
+    unit: Double
+    start: Double
+
+    def apply(self, X: Double) -> Double:
+        dtype = default_float()
+        return in_float64(lambda X, by: Double((X - by.origin) / by.unit + by.start, dtype), X, self)
+
+
+@pytree
+class Scaled:
+    """A learner that scales each feature before it fits.
+
+    Attributes:
+        method: "standard" for mean 0 and deviation 1, or "range" to map the training range onto
+            `kernel.interval`, unclipped. Both heed `sample_weight`. A constant feature is only shifted.
+    """
+
+    learner: Any
+    method: str = static(default="standard")
+
+    def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, init: Any = None, **options: Any) -> "ScaledModel":
+        """Learn the scaling from X, and fit the learner on the scaled rows. Other options are the learner's."""
+        check_choice("method", self.method, ("standard", "range"))
+        kernel = self.kernel
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"learner must be a learner with a kernel, such as kgpu.SVC(), but is {self.learner!r}")
+        if isinstance(kernel, Precomputed):
+            raise ValueError("Scaled cannot take a Precomputed kernel: X is a Gram matrix, not features")
+        checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.
+        matrix = checks.matrix("X", X)
+        weight = checks.weights(sample_weight, matrix.shape[0])
+        interval = kernel.interval if self.method == "range" else None
+        scaling = in_float64(functools.partial(_learn, interval, default_float()), matrix, weight)
+        init = init.model if isinstance(init, ScaledModel) else init
+        model = self.learner.fit(scaling.apply(matrix), y, sample_weight=sample_weight, init=init, **options)
+        return ScaledModel(model, scaling, column_names(X))
+
+    @property
+    def kernel(self) -> Any:
+        return getattr(self.learner, "kernel", None)
+
+
+def _learn(interval: tuple[float, float] | None, dtype: np.dtype, X: Array, weight: Array) -> Scaling:
+    xp, counts = namespace(X), weight[:, None] > 0
+    least, most = xp.where(counts, X, np.inf).min(axis=0), xp.where(counts, X, -np.inf).max(axis=0)
+    least, span = least.astype(np.float64), most.astype(np.float64) - least
+    varies = span > 0
+    span = xp.where(varies, span, 1)
+    if interval is None:
+        # Moments of the data mapped onto [0, 1] neither overflow nor lose digits to an offset.
+        share, unit_range = weight / weight.sum(), (X - least) / span
+        mean = share @ unit_range
+        origin, unit, start = least + mean * span, xp.sqrt(share @ (unit_range - mean) ** 2) * span, 0 * span
+    else:
+        low, high = interval
+        origin, unit, start = least, span / (high - low), xp.where(varies, low, (low + high) / 2)
+    return Scaling(*(Double(part, dtype) for part in (origin, xp.where(varies, unit, 1), start)))
+
+
+@pytree
+class ScaledModel:
+    """What `Scaled.fit` returns. It has the methods and attributes of `model`, and scales X on the way in.
+
+    Attributes such as `coef` and `support_vectors` are in the scaled units.
+    """
+
+    model: Any
+    scaling: Scaling
+    columns: tuple[Any, ...] | None = static(default=None)
+
+    def scale(self, X: Any) -> jax.Array:
+        """The rows as the model sees them."""
+        return as_result(self._scale(X).value)
+
+    def compact(self) -> Self:
+        """The same model without the rows whose coefficients are all zero."""
+        return replace(self, model=self.model.compact())
+
+    def _scale(self, X: Any) -> Double:
+        self.model.require_single()
+        matrix = Checks().matrix("X", X)
+        check_columns(X, matrix.shape[1], self.columns, self.scaling.origin.shape[0])
+        return self.scaling.apply(matrix)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        found = getattr(self.model, name)
+        if name not in _TAKE_ROWS:
+            return found
+
+        def method(X: Any, *args: Any, **options: Any) -> Any:
+            return found(self._scale(X), *args, **options)
+
+        method.__name__, method.__doc__ = name, found.__doc__
+        return method
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *(name for name in dir(self.model) if not name.startswith("_"))})
+
+    def __repr__(self) -> str:
+        return f"ScaledModel({self.model!r})"

@@ -1,0 +1,1 @@
+"""The dual problem of an SVM, and the solvers for it."""

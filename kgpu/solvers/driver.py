@@ -1,0 +1,208 @@
+"""The one loop that runs a solver over a family of problems.
+
+Under a transformation it is a single `lax.while_loop`. Otherwise Python calls the same loop for a fraction
+of a second at a time, which is what lets a fit show progress, stop on Ctrl-C, and use a thread per core.
+"""
+
+import concurrent.futures
+import functools
+import math
+import os
+import threading
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, is_traced
+from kgpu.core.loops import paste, put
+from kgpu.core.precision import float64_scope
+from kgpu.core.progress import Progress
+from kgpu.gram.operator import Gram
+from kgpu.gram.precision import Ladder
+from kgpu.kernels.base import Kernel
+from kgpu.solvers.method import Method, Solver
+from kgpu.solvers.problem import Limits, Problems
+
+# The time between two returns to Python, and the work that the first stretch is allowed to find its pace.
+STRETCH_SECONDS = 0.25
+FIRST_STRETCH = 5e8
+# Each thread takes about this many batches of problems: balance against calls.
+BATCHES = 16
+# Below this many variables in all, starting threads costs more than it saves.
+THREADED_VARIABLES = 4096
+
+
+class Report(NamedTuple):
+    """The numbers that a problem ends with. The loop keeps them as one row of floats."""
+
+    status: Array
+    gap: Array
+    objective: Array
+    steps: Array
+    squared_norm: Array  # b'Kb
+    rounding: Array  # the estimated error of a decision value, in units of eps
+    careful: Array  # the `Precision` that float64 answers need
+    level: Array  # the multiplier of the first fixed sum
+    last_level: Array  # that of the second, if there is one
+
+
+class Solutions(NamedTuple):
+    table: Array
+    reports: Report  # an entry per problem in each field
+    ladder: Ladder
+
+
+class _Job(NamedTuple):
+    gram: Gram
+    problems: Problems
+    limits: Limits
+
+
+class _Run(NamedTuple):
+    index: Array  # the problem under way
+    is_begun: Array
+    state: Any
+    table: Array  # flattened
+    reports: Array  # a row per problem
+
+
+def solve(solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: Array, progress: bool | None) -> Solutions:
+    """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`."""
+    traced = is_traced(solver, kernel, X, problems, valid)
+    workers = 1 if traced else _count_workers(problems)
+    method = solver.method(problems.largest, X.shape[1], workers)
+    job = _Job(Gram.of(kernel, X, small=not method.uses_float32), problems, solver.limits(problems.largest))
+    if traced:
+        job = job._replace(gram=job.gram.surveyed())
+        run = _advance(method, job, _blank_run(method, job), jnp.where(valid, problems.count, 0), np.inf)[0]
+        table, reports = run.table, run.reports
+    else:
+        job = jax.device_put(job)
+        # A small problem surveys its rows inside the one program, to save compiling a second.
+        job = job._replace(gram=job.gram.surveyed()) if method.uses_float32 else job
+        table, reports = _supervise(method, job, workers, Progress(progress, "fit"))
+    return Solutions(table.reshape(problems.table_shape), Report(*reports.T), job.gram.ladder)
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array) -> tuple[_Run, Array]:
+    """Work on the problems before `stop` until `allowance` is spent. Also return what is left of it."""
+    gram = job.gram.surveyed()
+
+    def visit(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
+        run, allowance = carry
+        problem, cells = job.problems.build(run.index, method.size)
+        workspace = method.workspace(gram, problem)
+        fresh = method.init(gram, problem, workspace, job.problems.start(problem, cells))
+        state = lax.cond(run.is_begun, lambda: run.state, lambda: fresh)
+        until = allowance + jnp.where(run.is_begun, state.work, 0)
+        state = lax.while_loop(
+            lambda state: state.verdict.running & (state.work <= until),
+            functools.partial(method.step, gram, problem, workspace, job.limits),
+            state,
+        )
+        coef, gradient = method.solution(state)
+        verdict, levels = state.verdict, problem.levels(coef, gradient)
+        gain, slope = (coef * jnp.stack([problem.linear, gradient])).sum(axis=1)
+        report = Report(
+            status=verdict.status,
+            gap=verdict.gap,
+            objective=(gain + slope) / 2,
+            steps=state.steps,
+            squared_norm=gain - slope,
+            rounding=verdict.rounding,
+            careful=gram.careful,
+            level=levels[0],
+            last_level=levels[-1],
+        )
+        run = _Run(
+            index=run.index + ~verdict.running,
+            is_begun=verdict.running,
+            state=state,
+            table=put(run.table, cells, coef),
+            reports=paste(run.reports, jnp.stack(report)[None], run.index),
+        )
+        return run, until - state.work
+
+    return lax.while_loop(lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance))
+
+
+@jax.jit(static_argnums=0)
+def _state_like(method: Method, job: _Job) -> Any:
+    gram = job.gram.surveyed()
+    problem, _ = job.problems.build(np.int32(0), method.size)
+    return method.init(gram, problem, method.workspace(gram, problem), problem.linear)
+
+
+def _blank_run(method: Method, job: _Job) -> _Run:
+    zeros = jnp.zeros if is_traced(job) else np.zeros
+    state = _state_like.eval_shape(method, job)
+    return _Run(
+        index=np.int32(0),
+        is_begun=np.False_,
+        state=jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), state),
+        table=zeros(math.prod(job.problems.table_shape)),
+        reports=zeros((job.problems.count, len(Report._fields))),
+    )
+
+
+def _count_workers(problems: Problems) -> int:
+    if jax.default_backend() != "cpu" or problems.count * problems.largest < THREADED_VARIABLES:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, problems.count)
+
+
+def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
+    """Run `_advance` to the end in `workers` threads, this one among them. Return the table and reports."""
+    count, tol = job.problems.count, float(np.asarray(job.limits.tol))
+    batch = count if workers == 1 else max(1, count // (BATCHES * workers))
+    starts, lock, cancelled = iter(range(0, count, batch)), threading.Lock(), threading.Event()
+    done = [0.0] * workers
+    device = jax.config.jax_default_device
+
+    def work(worker: int) -> tuple[np.ndarray, np.ndarray]:
+        with float64_scope(), jax.default_device(device):
+            run, allowance, solved = _blank_run(method, job), FIRST_STRETCH, 0
+            index = stop = 0
+            while not cancelled.is_set():
+                if index == stop:
+                    with lock:
+                        index = next(starts, count)
+                    if index == count:
+                        break
+                    stop = min(index + batch, count)
+                began = time.monotonic()
+                run, left = _advance(method, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance))
+                reached = int(np.asarray(run.index))
+                solved, index = solved + reached - index, reached
+                pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)
+                allowance = min(pace * STRETCH_SECONDS, 4 * allowance)
+                done[worker] = solved + (_closeness(run.state.verdict.gap, tol) if index < stop else 0)
+                if worker == 0:
+                    progress.update(sum(done) / count)
+            return np.asarray(run.table), np.asarray(run.reports)
+
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        try:
+            if workers > 1:  # Compile once, not in every thread.
+                with jax.default_device(device):
+                    _advance(method, job, _blank_run(method, job), np.int32(0), np.float64(0))
+            others = [pool.submit(work, worker) for worker in range(1, workers)]
+            tables, reports = zip(work(0), *(future.result() for future in others), strict=True)
+            progress.update(1.0)
+        finally:
+            cancelled.set()
+            progress.close()
+    # Each cell and each report is written by one thread, and is zero in the others.
+    return sum(tables[1:], tables[0]), sum(reports[1:], reports[0])
+
+
+def _closeness(gap: Array, tol: float) -> float:
+    """A guess at the share of a problem that is done: the gap falls about geometrically, from 2."""
+    gap = min(max(float(np.asarray(gap)), tol), 2.0)
+    return math.log(2 / gap) / math.log(2 / tol) if gap > tol else 1.0

@@ -1,0 +1,69 @@
+"""What the driver asks of a solver."""
+
+import abc
+from typing import Any, Self
+
+from kgpu.core.arrays import Array, namespace
+from kgpu.core.checks import Checks
+from kgpu.core.pytree import replace
+from kgpu.gram.operator import Gram
+from kgpu.solvers.problem import DualProblem, Limits
+
+
+class Method(abc.ABC):
+    """An algorithm, with all its shapes settled. It is hashable, and static in the compiled program.
+
+    Its state is a named record with at least `coef`, `gradient`, `verdict`, `steps` and `work` (a rough
+    count of kernel values, which bounds the time between two returns to Python).
+    """
+
+    size: int  # variables, padding included
+
+    @property
+    @abc.abstractmethod
+    def uses_float32(self) -> bool: ...
+
+    def workspace(self, gram: Gram, problem: DualProblem) -> Any:
+        """What stays the same at every step."""
+        return None
+
+    @abc.abstractmethod
+    def init(self, gram: Gram, problem: DualProblem, workspace: Any, start: Array) -> Any:
+        """The state at the coefficients `start`."""
+
+    @abc.abstractmethod
+    def step(self, gram: Gram, problem: DualProblem, workspace: Any, limits: Limits, state: Any) -> Any:
+        """A bounded piece of work. `state.verdict.status` says when no more is needed."""
+
+    def solution(self, state: Any) -> tuple[Array, Array]:
+        """The coefficients and gradient, in the problem's order."""
+        return state.coef, state.gradient
+
+
+class Solver(abc.ABC):
+    """The user's choice of algorithm, with its tolerances."""
+
+    tol: Any
+    max_steps: Any
+    memory_mb: float
+
+    @abc.abstractmethod
+    def default_steps(self, variables: int) -> int:
+        """`max_steps` when the user gives None."""
+
+    @abc.abstractmethod
+    def method(self, variables: int, features: int, workers: int) -> Method:
+        """The algorithm for problems of this size, when `workers` of them run at once."""
+
+    def resolve(self, checks: Checks) -> Self:
+        """This solver with its numbers checked."""
+        Checks().number("memory_mb", self.memory_mb, sign="positive")
+        steps = self.max_steps
+        if steps is not None:
+            steps = checks.number("max_steps", steps, sign="non-negative")
+        return replace(self, tol=checks.number("tol", self.tol, sign="positive"), max_steps=steps)
+
+    def limits(self, variables: int) -> Limits:
+        steps = self.default_steps(variables) if self.max_steps is None else self.max_steps
+        xp = namespace(steps)
+        return Limits(self.tol, xp.asarray(xp.minimum(steps, 2**62)).astype("int64"))

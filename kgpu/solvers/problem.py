@@ -1,0 +1,206 @@
+"""The one quadratic program behind every SVM, and its optimality conditions.
+
+Minimise b'Kb/2 - p'b over signed coefficients b, with lower <= b <= upper, and with the sum of b held at
+its starting value over no, one or two groups. Throughout, `gradient` is p - Kb: the way uphill for the dual.
+"""
+
+import abc
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from kgpu.core.arrays import Array
+from kgpu.core.loops import take
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.solvers.status import LEAST_MARGIN, Status
+
+# The true error of a gradient is taken to be below this many times its estimate.
+SAFETY = 5.0
+
+
+class Extremes(NamedTuple):
+    """Per group: the highest gradient among variables that can rise, the lowest among those that can fall."""
+
+    top: Array
+    bottom: Array
+
+    @property
+    def gap(self) -> Array:
+        """The largest violation of the optimality conditions, as in LIBSVM."""
+        return jnp.maximum(self.top - self.bottom, 0).max()
+
+    @property
+    def middle(self) -> Array:
+        """The middle of each interval, or its finite end."""
+        top = jnp.where(jnp.isfinite(self.top), self.top, jnp.where(jnp.isfinite(self.bottom), self.bottom, 0))
+        return (top + jnp.where(jnp.isfinite(self.bottom), self.bottom, top)) / 2
+
+
+@pytree
+class DualProblem:
+    """The variables of one problem. One with lower = upper = 0 is absent.
+
+    Attributes:
+        rows: each variable's row of the Gram matrix. Rows may repeat.
+        linear: p.
+        sums: how many sums are fixed: 0, 1 or 2.
+        group: with two sums, which of them (0 or 1) each variable is in.
+    """
+
+    rows: Array
+    linear: Array
+    lower: Array
+    upper: Array
+    sums: int = static(default=1)
+    group: Array = None
+
+    def subset(self, index: Array) -> Self:
+        return take(self, index)
+
+    @property
+    def constraints(self) -> Self:
+        """The problem with only its bounds and groups."""
+        return replace(self, rows=None, linear=None)
+
+    @property
+    def present(self) -> Array:
+        return self.lower < self.upper
+
+    @property
+    def extent(self) -> Array:
+        """One past the last variable that is present."""
+        return jnp.where(self.present, jnp.arange(1, len(self.rows) + 1, dtype=jnp.int32), 0).max()
+
+    def is_free(self, coef: Array) -> Array:
+        return (coef > self.lower) & (coef < self.upper)
+
+    def by_group(self, values: Array, fill: float) -> Array:
+        """A row of `values` for each group, with `fill` at the variables of the other."""
+        return jnp.where(self.group == jnp.arange(2)[:, None], values, fill) if self.sums == 2 else values[None]
+
+    def of_group(self, values: Array) -> Array:
+        """For each variable, its group's entry of `values`."""
+        return jnp.where(self.group == 0, values[0], values[1]) if self.sums == 2 else values[0]
+
+    def pulls(self, coef: Array, gradient: Array) -> Array:
+        """Rows: by group, the gradient where a variable can rise; then its negative where one can fall."""
+        rise = jnp.where(coef < self.upper, gradient, -jnp.inf)
+        fall = jnp.where(coef > self.lower, -gradient, -jnp.inf)
+        return jnp.concatenate([self.by_group(rise, -jnp.inf), self.by_group(fall, -jnp.inf)])
+
+    def extremes_of(self, strongest: Array) -> Extremes:
+        """The extremes, from the maximum of each row of `pulls`."""
+        # No fixed sum is the same as one more variable, unbounded and with zero gradient, that takes it up.
+        strongest = jnp.maximum(strongest, 0) if self.sums == 0 else strongest
+        return Extremes(strongest[: len(strongest) // 2], -strongest[len(strongest) // 2 :])
+
+    def extremes(self, coef: Array, gradient: Array) -> Extremes:
+        return self.extremes_of(self.pulls(coef, gradient).max(axis=1))
+
+    def levels(self, coef: Array, gradient: Array) -> Array:
+        """Each sum's multiplier (with one sum, the intercept): the mean gradient of the free variables.
+
+        With none free, it is the middle of the interval that the optimality conditions allow.
+        """
+        if self.sums == 0:
+            return jnp.zeros(1)
+        free = self.by_group(self.is_free(coef), False)
+        count, total = free.sum(axis=1), jnp.where(free, gradient, 0).sum(axis=1)
+        return jnp.where(count > 0, total / jnp.maximum(count, 1), self.extremes(coef, gradient).middle)
+
+
+class Problems(abc.ABC):
+    """A numbered family of problems on one Gram matrix, each built when its turn comes.
+
+    Their coefficients share one table, with a row for each row of the Gram matrix.
+    """
+
+    @property
+    @abc.abstractmethod
+    def count(self) -> int:
+        """How many problems there are."""
+
+    @property
+    @abc.abstractmethod
+    def largest(self) -> int:
+        """The most variables that any of them has."""
+
+    @property
+    @abc.abstractmethod
+    def table_shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def build(self, index: Array, size: int) -> tuple[DualProblem, Array]:
+        """Problem `index`, padded at the end to `size` variables, and their cells in the flattened table.
+
+        The variables come in random order, and padding has a cell past the end of the table.
+        """
+
+    @abc.abstractmethod
+    def start(self, problem: DualProblem, cells: Array) -> Array:
+        """Feasible coefficients to start from."""
+
+
+class Limits(NamedTuple):
+    """When to stop."""
+
+    tol: Array
+    max_steps: Array
+
+
+class Verdict(NamedTuple):
+    """Whether to stop, judged on a gradient that is up to date."""
+
+    status: Array
+    gap: Array
+    target: Array  # tol, or the least gap that float64 can resolve if that is larger
+    rounding: Array  # the estimated error of the gradient, in units of eps
+
+    @classmethod
+    def pending(cls) -> "Verdict":
+        return cls(np.int32(Status.RUNNING), np.float64(np.inf), np.float64(0), np.float64(0))
+
+    @property
+    def running(self) -> Array:
+        return self.status == Status.RUNNING
+
+    @property
+    def aim(self) -> Array:
+        """A little below the target, so that rounding does not call for another pass."""
+        return 0.9 * self.target
+
+
+def judge(
+    problem: DualProblem,
+    coef: Array,
+    gradient: Array,
+    errors: tuple[Array, Array],
+    squared_radius: Array,
+    steps: Array,
+    limits: Limits,
+) -> Verdict:
+    """The stopping rule of every solver. `errors` is `Gram.errors` of the problem's rows."""
+    noise, reach = errors
+    gap = problem.extremes(coef, gradient).gap
+    terms = [(coef * noise) ** 2, coef * (problem.linear - gradient), coef * problem.linear, 0 * (gradient + reach)]
+    squared_noise, squared_norm, gain, poison = jnp.stack(terms).sum(axis=1)
+    rounding = jnp.sqrt(squared_noise) * jnp.where(problem.present, reach, 0).max()
+    floor = 2 * SAFETY * np.finfo(np.float64).eps * rounding
+    target = jnp.maximum(limits.tol, floor)
+
+    # Without bounds, 2 |w| / p'b is an upper bound on the margin at every feasible point.
+    unbounded = ~(problem.present & jnp.isfinite(problem.upper - problem.lower)).any()
+    hopeless = unbounded & (gain > 0) & (4 * squared_norm <= (LEAST_MARGIN * gain) ** 2 * squared_radius)
+
+    status = jnp.where(steps >= limits.max_steps, Status.MAX_STEPS, Status.RUNNING)
+    status = jnp.where(gap <= target, jnp.where(floor > limits.tol, Status.IMPRECISE, Status.CONVERGED), status)
+    status = jnp.where(hopeless & (status != Status.CONVERGED), Status.NOT_SEPARABLE, status)
+    # A maximum may drop a NaN, but a sum does not.
+    status = jnp.where(jnp.isfinite(poison + squared_norm), status, Status.OVERFLOW)
+    return Verdict(status.astype(jnp.int32), gap, target, rounding)
+
+
+def squared_radius(block: Array) -> Array:
+    """A quarter of the greatest squared distance in feature space from the block's first row."""
+    return (block[0, 0] + jnp.diagonal(block) - 2 * block[0]).max() / 4

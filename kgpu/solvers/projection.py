@@ -1,0 +1,52 @@
+"""The exact Euclidean projection onto a box cut by a hyperplane."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array
+from kgpu.core.loops import fused
+
+# Newton needs a handful of steps. This many would let bisection alone exhaust float64.
+MOST_STEPS = 200
+
+
+class _Search(NamedTuple):
+    shift: Array
+    below: Array  # a shift known to be too small
+    above: Array  # one known to be too large
+    steps: Array
+    is_found: Array
+
+
+def find_shift(point: Array, lower: Array, upper: Array, total: Array, guess: Array) -> Array:
+    """The s for which clip(point - s, lower, upper), the projection of `point`, sums to `total`.
+
+    The sum is piecewise linear and falling in s, so a Newton step from the right piece lands on the root.
+    """
+    return fused(_search, point, lower, upper, total, guess)
+
+
+def _search(point: Array, lower: Array, upper: Array, total: Array, guess: Array) -> Array:
+    def step(search: _Search) -> _Search:
+        moved = point - search.shift
+        clipped = jnp.clip(moved, lower, upper)
+        excess = clipped.sum() - total
+        is_low = excess > 0
+        below, above = jnp.where(is_low, search.shift, search.below), jnp.where(is_low, search.above, search.shift)
+        # Mirrored where the shift must fall, so that one set of formulas serves both ways.
+        way = jnp.where(is_low, 1.0, -1.0)
+        to_enter, to_leave = way * (moved - jnp.where(is_low, upper, lower)), way * (moved - jnp.where(is_low, lower, upper))
+        slope = ((to_enter <= 0) & (to_leave > 0)).sum()
+        # On a flat piece, go to the next break.
+        flat = jnp.where((to_enter > 0) & (lower < upper), to_enter, jnp.inf).min()
+        newton = search.shift + excess / jnp.maximum(slope, 1) + jnp.where(slope > 0, 0, way * flat)
+        shift = jnp.where((newton > below) & (newton < above), newton, (below + above) / 2)
+        noise = 4 * np.finfo(np.float64).eps * jnp.abs(clipped).sum()
+        is_found = ~((jnp.abs(excess) > noise) & (shift > below) & (shift < above) & (newton != search.shift))
+        return _Search(jnp.where(is_found, search.shift, shift), below, above, search.steps + 1, is_found)
+
+    start = _Search(guess, np.float64(-np.inf), np.float64(np.inf), np.int32(0), np.False_)
+    return lax.while_loop(lambda search: ~search.is_found & (search.steps < MOST_STEPS), step, start).shift

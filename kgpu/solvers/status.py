@@ -1,0 +1,102 @@
+"""How a fit ended."""
+
+import enum
+import warnings
+from typing import Any
+
+import numpy as np
+
+from kgpu.core.arrays import Array, is_traced
+from kgpu.core.pytree import pytree
+
+# With C = inf, classes count as inseparable once the margin is below this fraction of the data's radius
+# in feature space. The steps needed to tell grow as its inverse.
+LEAST_MARGIN = 1e-5
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped short of the optimum. The message says why, and what to try."""
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended. It prints its meaning. With many classes, a model reports the highest code."""
+
+    RUNNING = -1
+    CONVERGED = 0
+    MAX_STEPS = 1
+    IMPRECISE = 2
+    NOT_SEPARABLE = 3
+    OVERFLOW = 4
+    INVALID_INPUT = 5
+
+    def __str__(self) -> str:
+        return _MEANINGS[self]
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self}>"
+
+
+_SCALE = "try scaling the features (kgpu.Scaled)"
+_MEANINGS = {
+    Status.RUNNING: "still running",
+    Status.CONVERGED: "converged",
+    Status.MAX_STEPS: f"stopped at max_steps; {_SCALE}, a smaller C, or a larger max_steps",
+    Status.IMPRECISE: (
+        f"float64 cannot resolve tol at these kernel values; {_SCALE}, a smaller C or gamma, or a larger tol"
+    ),
+    Status.NOT_SEPARABLE: (
+        f"the classes are not separable (by a margin above {LEAST_MARGIN:g} of the data's radius); "
+        "try a finite C or another kernel"
+    ),
+    Status.OVERFLOW: f"the kernel values overflow or are NaN; {_SCALE}, or a smaller degree or gamma",
+    Status.INVALID_INPUT: "invalid input, such as NaN in X or C <= 0; fit outside jit to see the cause",
+}
+
+
+@pytree
+class Info:
+    """The outcome of a fit. With many classes: the worst status and gap, and the total objective and steps.
+
+    Attributes:
+        code: the `Status`, as an integer.
+        gap: the largest violation of the optimality conditions, which LIBSVM compares with `tol`.
+        objective: the dual objective, as a maximum.
+        steps: pair steps of SMO, or iterations of projected gradient.
+    """
+
+    code: Array
+    gap: Array
+    objective: Array
+    steps: Array
+
+    @property
+    def converged(self) -> Any:
+        """Whether the gap, recomputed in float64, is at most twice `tol`."""
+        converged = self.code == int(Status.CONVERGED)
+        return bool(converged) if self._is_single else converged
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; an array of codes under a transformation, and for a stack of models."""
+        return Status(int(self.code)) if self._is_single else self.code
+
+    @property
+    def _is_single(self) -> bool:
+        return not is_traced(self.code) and np.ndim(self.code) == 0
+
+    def report(self) -> None:
+        """Outside a transformation, raise if there is no model and warn if it stopped short."""
+        if not self._is_single or self.converged:
+            return
+        if self.status >= Status.OVERFLOW:
+            raise ValueError(f"cannot fit X: {self.status}")
+        message = f"The fit did not converge (gap {self.gap:.3g} after {self.steps} steps): {self.status}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def __repr__(self) -> str:
+        if not self._is_single:
+            return f"Info(status={self.code}, gap={self.gap}, objective={self.objective}, steps={self.steps})"
+        return f"Info({self.status}; gap={self.gap:.3g}, objective={self.objective:.8g}, steps={self.steps})"
