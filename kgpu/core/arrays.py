@@ -4,6 +4,8 @@ Outside a transformation every `jax.numpy` call is a compilation of its own, so 
 and out is written against `namespace(...)` and costs none.
 """
 
+import math
+import mmap
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -15,8 +17,9 @@ import numpy as np
 Array: TypeAlias = Any
 Tree: TypeAlias = Any
 
-# XLA's CPU client takes a buffer on this boundary without copying it.
-_ALIGNMENT = 64
+# Padded arrays from this size on get pages of their own. XLA's CPU client takes those without a copy, and
+# padding that nothing reads takes no memory.
+_MAPPED_BYTES = 1 << 18
 
 
 def is_traced(*trees: Tree) -> bool:
@@ -55,10 +58,10 @@ def pad_rows(array: Array, size: int) -> Array:
     if is_traced(array):
         return jnp.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))
     shape = (size, *array.shape[1:])
-    length = int(np.prod(shape)) * array.dtype.itemsize
-    buffer = np.zeros(length + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    padded = buffer[start : start + length].view(array.dtype).reshape(shape)
+    if (length := math.prod(shape) * array.dtype.itemsize) < _MAPPED_BYTES:
+        padded = np.zeros(shape, array.dtype)
+    else:
+        padded = np.frombuffer(mmap.mmap(-1, length, access=mmap.ACCESS_COPY), array.dtype).reshape(shape)
     padded[: len(array)] = array
     return padded
 

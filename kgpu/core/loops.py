@@ -1,5 +1,7 @@
 """Building blocks for `lax` loops whose shapes are fixed while their work follows the data."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,11 @@ def put(array: Array, index: Array, values: Array) -> Array:
     return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def when(condition: Array, action: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`action(state)` if `condition`, else `state`. Unlike `lax.cond`, it copies none of the state."""
+    return lax.while_loop(lambda carry: carry[0], lambda carry: (False, action(carry[1])), (condition, state))[1]
+
+
 def steps_to_cover(count: Array, step: int) -> Array:
     """ceil(count / step) for a traced count >= 0."""
     return lax.div(count + (step - 1), jnp.asarray(step, count.dtype))
@@ -64,7 +71,10 @@ def argmax(values: Array) -> Array:
     mask = (1 << (len(values) - 1).bit_length()) - 1
     bits = lax.bitcast_convert_type(values, jnp.int64)
     ordered = bits ^ ((bits >> 63) & (2**63 - 1))
-    return jnp.max((ordered & ~mask) | lax.iota(jnp.int64, len(values))) & mask
+    keys = (ordered & ~mask) | lax.iota(jnp.int64, len(values))
+    # XLA vectorises this fold of slices, but not a long reduction.
+    lanes = math.gcd(len(values), 32)
+    return functools.reduce(lax.max, lax.split(keys, [lanes] * (len(values) // lanes))).max() & mask
 
 
 def fused(function: Callable[..., Tree], *args: Tree) -> Tree:

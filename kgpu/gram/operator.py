@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, pad_rows, size_class
+from kgpu.core.compile import program
 from kgpu.core.loops import cut, paste, steps_to_cover, take
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
@@ -20,6 +21,7 @@ from kgpu.kernels.custom import Lookup, Precomputed
 FLOAT32_RANGE = (1e-15, 1e15)
 # Above this amplification of rounding, float32 values have too few digits to be worth a try.
 FLOAT32_AMPLIFICATION = 1e4
+SURVEY_ROWS = 512
 
 
 class Tile(NamedTuple):
@@ -105,6 +107,11 @@ class Gram:
 
         return on_ladder(self.ladder, precision, at)
 
+    def narrow(self, rows: Array, columns: Array) -> Array:
+        """K[rows][:, columns] in float32, for an operator whose ladder has that rung."""
+        rung = Precision.NARROW
+        return evaluate(self.kernel, self._side(rows, rung), self._side(columns, rung), rung)
+
     def subtract_product(
         self, out: Array, rows: Array, span: tuple[Array, Array], vector: Columns, tile: Tile, precision: Array
     ) -> Array:
@@ -141,10 +148,20 @@ class Gram:
         return prepare(self.kernel, take(self.rows, rows), take(self.rows, self.anchors), precision)
 
 
-@jax.jit
+@program()
 def _survey(gram: Gram) -> Survey:
-    features = prepare(gram.kernel, gram.rows, take(gram.rows, gram.anchors), Precision.WIDE)
-    size, amplification = gram.kernel.rounding(features)
+    anchors, height = take(gram.rows, gram.anchors), math.gcd(len(jax.tree.leaves(gram.rows)[0]), SURVEY_ROWS)
+
+    def visit(rows: Tree) -> Tree:
+        features = prepare(gram.kernel, rows, anchors, Precision.WIDE)
+        narrow = cast(features, jnp.float32) if Precision.NARROW in gram.ladder else None
+        return gram.kernel.rounding(features), narrow
+
+    if Precision.NARROW in gram.ladder:  # In tiles, so that the float64 features never exist whole.
+        found = lax.map(visit, jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), gram.rows))
+        (size, amplification), narrow = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), found)
+    else:
+        (size, amplification), narrow = visit(gram.rows)
     real = jnp.arange(len(size)) < gram.count
     reach = jnp.sqrt(size)
     if len(gram.ladder) == 1:
@@ -158,4 +175,4 @@ def _survey(gram: Gram) -> Survey:
         return Survey(noise, reach, careful, careful, None)
     safe = (worst < FLOAT32_AMPLIFICATION) & (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1])
     fastest = jnp.where(safe, np.int32(Precision.NARROW), careful)
-    return Survey(noise, reach, fastest, careful, cast(features, jnp.float32))
+    return Survey(noise, reach, fastest, careful, narrow)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, ceil_div, count_values, is_traced, namespace, pad_rows, scatter_rows
+from kgpu.core.compile import program
 from kgpu.core.loops import cut, paste, pick
 from kgpu.core.precision import Double, default_float, in_float64
 from kgpu.core.pytree import pytree, replace, static
@@ -160,7 +161,7 @@ def _in_tiles(function: Any, X: Array, height: int) -> Array:
     return results.reshape(-1, *results.shape[2:])[: len(X)]
 
 
-@jax.jit(static_argnums=(0, 1))
+@program(static_argnums=(0, 1))
 def _sums(
     groups: int, ladder: Ladder, kernel: Kernel, anchors: Tree, slab: _Slab, rows: Tree, precision: Array, careful: Array
 ) -> Array:

@@ -7,7 +7,6 @@ of a second at a time, which is what lets a fit show progress, stop on Ctrl-C, a
 import concurrent.futures
 import functools
 import math
-import os
 import threading
 import time
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, is_traced
-from kgpu.core.loops import paste, put
+from kgpu.core.compile import count_cores, program
+from kgpu.core.loops import paste, put, when
 from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
 from kgpu.gram.operator import Gram
@@ -34,6 +34,8 @@ FIRST_STRETCH = 5e8
 BATCHES = 16
 # Below this many variables in all, starting threads costs more than it saves.
 THREADED_VARIABLES = 4096
+# Larger arrays of zeros are made on the device, which costs a compilation but no copy.
+HOST_ZEROS = 1 << 20
 
 
 class Report(NamedTuple):
@@ -74,8 +76,9 @@ def solve(solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: A
     """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`."""
     traced = is_traced(solver, kernel, X, problems, valid)
     workers = 1 if traced else _count_workers(problems)
-    method = solver.method(problems.largest, X.shape[1], workers)
-    job = _Job(Gram.of(kernel, X, small=not method.uses_float32), problems, solver.limits(problems.largest))
+    uses_float32 = solver.uses_float32(problems.largest)
+    job = _Job(Gram.of(kernel, X, small=not uses_float32), problems, solver.limits(problems.largest))
+    method = solver.method(problems, job.gram, workers)
     if traced:
         job = job._replace(gram=job.gram.surveyed())
         run = _advance(method, job, _blank_run(method, job), jnp.where(valid, problems.count, 0), np.inf)[0]
@@ -83,12 +86,12 @@ def solve(solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: A
     else:
         job = jax.device_put(job)
         # A small problem surveys its rows inside the one program, to save compiling a second.
-        job = job._replace(gram=job.gram.surveyed()) if method.uses_float32 else job
+        job = job._replace(gram=job.gram.surveyed()) if uses_float32 else job
         table, reports = _supervise(method, job, workers, Progress(progress, "fit"))
     return Solutions(table.reshape(problems.table_shape), Report(*reports.T), job.gram.ladder)
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
+@program(static_argnums=0, donate_argnums=2)
 def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array) -> tuple[_Run, Array]:
     """Work on the problems before `stop` until `allowance` is spent. Also return what is left of it."""
     gram = job.gram.surveyed()
@@ -97,8 +100,11 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
         run, allowance = carry
         problem, cells = job.problems.build(run.index, method.size)
         workspace = method.workspace(gram, problem)
-        fresh = method.init(gram, problem, workspace, job.problems.start(problem, cells))
-        state = lax.cond(run.is_begun, lambda: run.state, lambda: fresh)
+
+        def begin(old: Any) -> Any:
+            return method.init(gram, problem, workspace, job.problems.start(problem, cells), old)
+
+        state = when(~run.is_begun, begin, run.state)
         until = allowance + jnp.where(run.is_begun, state.work, 0)
         state = lax.while_loop(
             lambda state: state.verdict.running & (state.work <= until),
@@ -128,24 +134,28 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
         )
         return run, until - state.work
 
-    return lax.while_loop(lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance))
+    end = lax.while_loop(lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance))
+    # A weakly typed result would compile the program again when it is passed back in.
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), end)
 
 
 @jax.jit(static_argnums=0)
 def _state_like(method: Method, job: _Job) -> Any:
     gram = job.gram.surveyed()
     problem, _ = job.problems.build(np.int32(0), method.size)
-    return method.init(gram, problem, method.workspace(gram, problem), problem.linear)
+    return method.init(gram, problem, method.workspace(gram, problem), problem.linear, None)
 
 
 def _blank_run(method: Method, job: _Job) -> _Run:
-    zeros = jnp.zeros if is_traced(job) else np.zeros
+    def zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+        return (jnp if is_traced(job) or math.prod(shape) > HOST_ZEROS else np).zeros(shape, dtype)
+
     state = _state_like.eval_shape(method, job)
     return _Run(
         index=np.int32(0),
         is_begun=np.False_,
         state=jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), state),
-        table=zeros(math.prod(job.problems.table_shape)),
+        table=zeros((math.prod(job.problems.table_shape),)),
         reports=zeros((job.problems.count, len(Report._fields))),
     )
 
@@ -153,8 +163,7 @@ def _blank_run(method: Method, job: _Job) -> _Run:
 def _count_workers(problems: Problems) -> int:
     if jax.default_backend() != "cpu" or problems.count * problems.largest < THREADED_VARIABLES:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, problems.count)
+    return min(count_cores(), problems.count)
 
 
 def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
@@ -168,6 +177,9 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
     def work(worker: int) -> tuple[np.ndarray, np.ndarray]:
         with float64_scope(), jax.default_device(device):
             run, allowance, solved = _blank_run(method, job), FIRST_STRETCH, 0
+            if workers > 1:
+                with lock:  # An empty call, so that only one thread compiles.
+                    run = _advance(method, job, run, np.int32(0), np.float64(0))[0]
             index = stop = 0
             while not cancelled.is_set():
                 if index == stop:
@@ -181,7 +193,7 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
                 reached = int(np.asarray(run.index))
                 solved, index = solved + reached - index, reached
                 pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)
-                allowance = min(pace * STRETCH_SECONDS, 4 * allowance)
+                allowance = max(min(pace * STRETCH_SECONDS, 4 * allowance), FIRST_STRETCH / 16)
                 done[worker] = solved + (_closeness(run.state.verdict.gap, tol) if index < stop else 0)
                 if worker == 0:
                     progress.update(sum(done) / count)
@@ -189,9 +201,6 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
 
     with concurrent.futures.ThreadPoolExecutor(workers) as pool:
         try:
-            if workers > 1:  # Compile once, not in every thread.
-                with jax.default_device(device):
-                    _advance(method, job, _blank_run(method, job), np.int32(0), np.float64(0))
             others = [pool.submit(work, worker) for worker in range(1, workers)]
             tables, reports = zip(work(0), *(future.result() for future in others), strict=True)
             progress.update(1.0)

@@ -7,7 +7,7 @@ from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.pytree import replace
 from kgpu.gram.operator import Gram
-from kgpu.solvers.problem import DualProblem, Limits
+from kgpu.solvers.problem import DualProblem, Limits, Problems
 
 
 class Method(abc.ABC):
@@ -19,17 +19,13 @@ class Method(abc.ABC):
 
     size: int  # variables, padding included
 
-    @property
-    @abc.abstractmethod
-    def uses_float32(self) -> bool: ...
-
     def workspace(self, gram: Gram, problem: DualProblem) -> Any:
         """What stays the same at every step."""
         return None
 
     @abc.abstractmethod
-    def init(self, gram: Gram, problem: DualProblem, workspace: Any, start: Array) -> Any:
-        """The state at the coefficients `start`."""
+    def init(self, gram: Gram, problem: DualProblem, workspace: Any, start: Array, old: Any) -> Any:
+        """The state at the coefficients `start`. It may take over buffers from `old`, a spent state or None."""
 
     @abc.abstractmethod
     def step(self, gram: Gram, problem: DualProblem, workspace: Any, limits: Limits, state: Any) -> Any:
@@ -52,8 +48,12 @@ class Solver(abc.ABC):
         """`max_steps` when the user gives None."""
 
     @abc.abstractmethod
-    def method(self, variables: int, features: int, workers: int) -> Method:
-        """The algorithm for problems of this size, when `workers` of them run at once."""
+    def uses_float32(self, variables: int) -> bool:
+        """Whether problems of this size start in float32."""
+
+    @abc.abstractmethod
+    def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
+        """The algorithm for these problems, when `workers` of them run at once."""
 
     def resolve(self, checks: Checks) -> Self:
         """This solver with its numbers checked."""

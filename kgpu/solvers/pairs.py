@@ -1,6 +1,5 @@
 """SMO proper: steps on two variables at a time, within a block of the Gram matrix that is stored."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,12 +13,15 @@ from kgpu.solvers.problem import DualProblem
 # The least curvature of a step, relative to the diagonal entries. It is what duplicate rows and
 # indefinite kernels get, so their steps are long but finite.
 LEAST_CURVATURE = 1e-15
+# Steps between two looks at the gap, each of which costs about a third of a step.
+BURST = 8
+# The time of a step per variable of the block, in units of `Gram.cost`.
+STEP_COST = 4.0
 
 
 class _Walk(NamedTuple):
     coef: Array
     gradient: Array
-    gap: Array
     steps: Array
 
 
@@ -43,12 +45,15 @@ def pair_steps(
 def _walk(
     block: Array, diagonal: Array, problem: DualProblem, coef: Array, gradient: Array, target: Array, limit: Array
 ) -> _Walk:
-    step = functools.partial(_step, block, diagonal, problem, target)
-    start = _Walk(coef, gradient, jnp.asarray(jnp.inf, coef.dtype), jnp.zeros_like(limit))
-    return lax.while_loop(lambda walk: (walk.gap > target) & (walk.steps < limit), step, start)
+    def burst(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
+        walk = lax.fori_loop(0, BURST, lambda _, walk: _step(block, diagonal, problem, limit, walk), carry[0])
+        return walk, (problem.extremes(walk.coef, walk.gradient).gap > target) & (walk.steps < limit)
+
+    start = _Walk(coef, gradient, jnp.zeros_like(limit))
+    return lax.while_loop(lambda carry: carry[1], burst, (start, limit > 0))[0]
 
 
-def _step(block: Array, diagonal: Array, problem: DualProblem, target: Array, walk: _Walk) -> _Walk:
+def _step(block: Array, diagonal: Array, problem: DualProblem, limit: Array, walk: _Walk) -> _Walk:
     """Raise the variable with the highest gradient, and lower the one that gains most with it."""
     coef, gradient = walk.coef, walk.gradient
     can_rise, can_fall = coef < problem.upper, coef > problem.lower
@@ -61,19 +66,20 @@ def _step(block: Array, diagonal: Array, problem: DualProblem, target: Array, wa
         both = pick(diagonal, i) + own
         return jnp.maximum(both - 2 * between, LEAST_CURVATURE * jnp.abs(both) + 1e-200)
 
-    rising = jnp.where(can_rise, gradient, -jnp.inf)
-    i = argmax(rising)
-    row = pick(block, i)
-    slope = jnp.where(can_fall, pick(rising, i) - gradient, 0)
-    j = argmax(slope * jnp.abs(slope) / curvature(diagonal, row))
-    gap = slope.max()
+    i = argmax(jnp.where(can_rise, gradient, -jnp.inf))
+    row, slope = pick(block, i), pick(gradient, i) - gradient
+    j = argmax(jnp.where(can_fall & (slope > 0), slope * slope / curvature(diagonal, row), -1.0))
 
-    room_up, room_down = pick(problem.upper - coef, i), pick(coef - problem.lower, j)
-    length = pick(slope, j) / curvature(pick(diagonal, j), pick(row, j))
-    length = jnp.where(gap > target, jnp.minimum(length, jnp.minimum(room_up, room_down)), 0)
+    # Scalars are picked first and combined after, so that no vector is computed twice.
+    top, floor, old_i, old_j = pick(problem.upper, i), pick(problem.lower, j), pick(coef, i), pick(coef, j)
+    length = (pick(gradient, i) - pick(gradient, j)) / curvature(pick(diagonal, j), pick(row, j))
+    is_step = (length > 0) & (walk.steps < limit)
+    if problem.sums == 2:
+        is_step &= pick(can_rise, i) & pick(can_fall, j)
+    length = jnp.where(is_step, jnp.minimum(length, jnp.minimum(top - old_i, old_j - floor)), 0)
     # A variable that reaches its bound lands on it exactly.
-    raised = jnp.where(length >= room_up, pick(problem.upper, i), pick(coef, i) + length)
-    lowered = jnp.where(length >= room_down, pick(problem.lower, j), pick(coef, j) - length)
+    raised = jnp.where(length >= top - old_i, top, old_i + length)
+    lowered = jnp.where(length >= old_j - floor, floor, old_j - length)
     position = lax.iota(i.dtype, len(coef))
     coef = jnp.where(position == i, raised, jnp.where(position == j, lowered, coef))
-    return _Walk(coef, gradient - length * (row - pick(block, j)), gap, walk.steps + 1)
+    return _Walk(coef, gradient - length * (row - pick(block, j)), jnp.minimum(walk.steps + 1, limit))

@@ -75,6 +75,15 @@ class DualProblem:
     def is_free(self, coef: Array) -> Array:
         return (coef > self.lower) & (coef < self.upper)
 
+    def frozen(self, which: Array, coef: Array) -> Self:
+        """The problem with some variables held where they are."""
+        return replace(self, lower=jnp.where(which, coef, self.lower), upper=jnp.where(which, coef, self.upper))
+
+    def violation(self, coef: Array, gradient: Array, levels: Array) -> Array:
+        """How far each gradient is on the wrong side of its group's level; negative on the right side."""
+        offset = gradient - self.of_group(levels)
+        return jnp.maximum(jnp.where(coef < self.upper, offset, -jnp.inf), jnp.where(coef > self.lower, -offset, -jnp.inf))
+
     def by_group(self, values: Array, fill: float) -> Array:
         """A row of `values` for each group, with `fill` at the variables of the other."""
         return jnp.where(self.group == jnp.arange(2)[:, None], values, fill) if self.sums == 2 else values[None]

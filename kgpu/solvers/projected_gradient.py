@@ -12,7 +12,7 @@ from kgpu.core.loops import steps_to_cover, take, to_front
 from kgpu.core.pytree import pytree, static
 from kgpu.gram.operator import Columns, Gram, Tile
 from kgpu.solvers.method import Method, Solver
-from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
+from kgpu.solvers.problem import DualProblem, Limits, Problems, Verdict, judge, squared_radius
 from kgpu.solvers.projection import find_shift
 
 # Each accepted step lowers the assumed curvature by this factor, so that steps lengthen as variables
@@ -42,8 +42,11 @@ class ProjectedGradient(Solver):
     def default_steps(self, variables: int) -> int:
         return 500_000
 
-    def method(self, variables: int, features: int, workers: int) -> Method:
-        size = size_class(variables)
+    def uses_float32(self, variables: int) -> bool:
+        return False
+
+    def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
+        size = size_class(problems.largest)
         # The matrix, and as much again while it is computed.
         is_stored = 2 * 8 * size**2 * workers <= self.memory_mb * 2**20
         return Accelerated(size if is_stored else ceil_div(size, TILE.height) * TILE.height, is_stored)
@@ -69,15 +72,11 @@ class Accelerated(Method):
     size: int
     is_stored: bool
 
-    @property
-    def uses_float32(self) -> bool:
-        return False
-
     def workspace(self, gram: Gram, problem: DualProblem) -> Array:
         """The Gram matrix if it is stored; otherwise its first corner, which shows its scale."""
         return gram.block(problem.rows if self.is_stored else problem.rows[: TILE.width], gram.careful)
 
-    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array) -> State:
+    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None) -> State:
         zeros, radius = jnp.zeros(self.size), squared_radius(workspace)
         total = problem.by_group(start, 0).sum(axis=1)
         least = np.finfo(np.float64).eps * jnp.abs(jnp.diagonal(workspace)).max() + 1e-100

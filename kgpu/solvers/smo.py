@@ -3,14 +3,24 @@
 from typing import Any
 
 from kgpu.core.arrays import ceil_div, size_class
+from kgpu.core.compile import count_cores
 from kgpu.core.pytree import pytree, static
-from kgpu.gram.operator import Tile
+from kgpu.gram.operator import Gram, Tile
+from kgpu.gram.precision import Precision
 from kgpu.solvers.method import Method, Solver
+from kgpu.solvers.problem import Problems
 from kgpu.solvers.whole import WholeBlock
-from kgpu.solvers.working_set import WorkingSet, T
+from kgpu.solvers.working_set.method import WorkingSet
+from kgpu.solvers.working_set.state import Shapes
 
-# Up to this many variables a problem is one block. Its program compiles in a third of the time.
-WHOLE_LIMIT = int(T("WL", 768))
+# Up to this many variables a problem is one block, whose program compiles in half the time.
+WHOLE_LIMIT = 768
+# Below this `Gram.cost`, recomputing a kernel value is about as fast as storing and reading it.
+CACHE_COST = 2.0
+# Fresh memory costs as much to clear as a cheap kernel does to evaluate. So a problem gets a cache as large
+# as its whole matrix only at this `Gram.cost`, and less by the square below it; but never less than the floor.
+FULL_CACHE_COST = 28.0
+CACHE_FLOOR = 8_000_000
 
 
 @pytree
@@ -19,9 +29,9 @@ class SMO(Solver):
 
     Attributes:
         tol: the gap at which to stop, as in LIBSVM.
-        max_steps: the most pair steps for each two-class problem. None allows 100,000 per row, from
-            20 million up to 2 billion.
-        memory_mb: the most memory to spend on stored kernel values.
+        max_steps: the most pair steps for each two-class problem. None allows 100,000 per row, but at
+            least 20 million and at most 2 billion.
+        memory_mb: the most memory, in MiB, to spend on cached rows of the Gram matrix.
     """
 
     tol: Any = 1e-3
@@ -31,9 +41,22 @@ class SMO(Solver):
     def default_steps(self, variables: int) -> int:
         return min(max(100_000 * variables, 20_000_000), 2_000_000_000)
 
-    def method(self, variables: int, features: int, workers: int) -> Method:
-        size = size_class(variables + 1)  # Pair steps may need a spare variable.
+    def uses_float32(self, variables: int) -> bool:
+        return variables >= WHOLE_LIMIT
+
+    def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
+        size = size_class(problems.largest + 1)  # Pair steps may need a spare variable.
         if size <= WHOLE_LIMIT:
             return WholeBlock(size)
-        tile = Tile(int(T("H", 256 if size <= 2048 else 1024)), int(T("W", 128)))
-        return WorkingSet(ceil_div(size, tile.height) * tile.height, int(T("Q", 256 if size <= 2048 else 512)), tile)
+        # XLA spreads a large tile over the cores, which only gets in the way when each has its own problem.
+        if workers > 1 and 2 * workers > count_cores():
+            block, tile = 256, Tile(256 if size <= 2048 else 512, 64)
+        else:
+            block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(1024, 128))
+        size, entries = ceil_div(size, tile.height) * tile.height, 0
+        if Precision.NARROW in gram.ladder and gram.cost >= CACHE_COST:
+            worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.count / workers
+            budget = self.memory_mb * 2**20 / 4 / workers
+            entries = int(min(max(worthwhile, CACHE_FLOOR), size * (size + 2 * block), budget))
+        cached = entries // tile.height
+        return WorkingSet(Shapes(size, block, tile, cached if cached >= 2 * block else 0))

@@ -9,7 +9,7 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.gram.operator import Gram
 from kgpu.solvers.method import Method
-from kgpu.solvers.pairs import pair_steps
+from kgpu.solvers.pairs import STEP_COST, pair_steps
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
 
 # Pair steps per variable between two recomputations of the gradient, each of which costs about one.
@@ -30,14 +30,10 @@ class WholeBlock(Method):
 
     size: int
 
-    @property
-    def uses_float32(self) -> bool:
-        return False
-
     def workspace(self, gram: Gram, problem: DualProblem) -> Array:
         return gram.block(problem.rows, gram.careful)
 
-    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array) -> State:
+    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None) -> State:
         work = np.float64(gram.cost * self.size**2)
         return State(start, problem.linear, Verdict.pending(), np.int64(0), work)
 
@@ -47,4 +43,4 @@ class WholeBlock(Method):
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
         limit = jnp.where(verdict.running, jnp.minimum(BURST * self.size, limits.max_steps - state.steps), 0)
         coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit)
-        return State(coef, gradient, verdict, state.steps + steps, state.work + steps * (8.0 * self.size))
+        return State(coef, gradient, verdict, state.steps + steps, state.work + steps * (STEP_COST * self.size))

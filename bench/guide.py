@@ -1,0 +1,32 @@
+"""The six test counts of Hsu, Chang and Lin's "A Practical Guide to Support Vector Classification"."""
+
+from pathlib import Path
+
+import kgpu
+
+# Per set: features, the tuned C and gamma, and the accepted counts: raw, scaled, and scaled and tuned.
+SETS = {
+    "svmguide1": (4, (2, 2), ({2677}, {3845, 3846}, {3875})),
+    "svmguide3": (21, (128, 0.125), ({1}, {5}, {36})),
+}
+
+
+def load(folder, name, features):
+    from sklearn.datasets import load_svmlight_file
+
+    X, y = load_svmlight_file(str(Path(folder) / "libsvm-text" / name))
+    return X.toarray()[:, :features], y
+
+
+def run(folder):
+    print("| set | setting | correct | expected |\n|---|---|--:|--:|")
+    is_right = True
+    for name, (features, (C, gamma), expected) in SETS.items():
+        (X, y), (X_test, y_test) = load(folder, name, features), load(folder, f"{name}.t", features)
+        plain, tuned = kgpu.SVC(kgpu.RBF(1 / features)), kgpu.SVC(kgpu.RBF(gamma), C=C)
+        learners = {"raw": plain, "scaled": kgpu.Scaled(plain, "range"), "tuned": kgpu.Scaled(tuned, "range")}
+        for (setting, learner), counts in zip(learners.items(), expected, strict=True):
+            correct = int((learner.fit(X, y).predict(X_test) == y_test).sum())
+            is_right &= correct in counts
+            print(f"| {name} | {setting} | {correct} / {len(y_test)} | {' or '.join(map(str, sorted(counts)))} |")
+    return is_right

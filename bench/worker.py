@@ -1,0 +1,74 @@
+"""One library on one case, in a process of its own, so that first calls and peak memory are its own."""
+
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from bench.cases import CASES
+
+QUERY_ROWS = 10_000
+# Warm fits repeat up to this often, while they have taken less than this many seconds in all.
+REPEATS, PATIENCE = 5, 6.0
+# The peers get the better of their default kernel cache and a large one, in MB.
+CACHES = (200, 4000)
+
+
+def timed(function):
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def best_time(function):
+    times = []
+    while len(times) < REPEATS and sum(times) < PATIENCE:
+        times.append(timed(function)[0])
+    return min(times)
+
+
+def learners(library, C, gamma):
+    """The library's learners to try, the default first."""
+    if library == "kgpu":
+        import kgpu
+
+        return [kgpu.SVC(kgpu.RBF(gamma), C=C)]
+    if library == "onedal":
+        from sklearnex.svm import SVC
+    else:
+        from sklearn.svm import SVC
+    return [SVC(C=C, gamma=gamma or "scale", cache_size=size) for size in CACHES]
+
+
+def peak_megabytes():
+    status = Path("/proc/self/status")
+    if status.exists():  # Unlike ru_maxrss, this does not inherit the parent's peak.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def measure(library, name, folder):
+    case = CASES[name]
+    X, y = case.load(folder)
+    queries = X[np.random.default_rng(0).integers(len(X), size=QUERY_ROWS)]
+    if library == "onedal":  # Its fastest input, converted outside the timing.
+        X, queries = X.astype(np.float32), queries.astype(np.float32)
+    default, *others = learners(library, case.C, case.gamma)
+    first, model = timed(lambda: default.fit(X, y))
+    first_predict, labels = timed(lambda: model.predict(queries))
+    peak = peak_megabytes()
+    # A peer compiles nothing, so a long first call is as good as a warm one.
+    is_long = library != "kgpu" and first > PATIENCE
+    warm = min([first] * is_long + [best_time(lambda each=each: each.fit(X, y)) for each in [default] * (not is_long) + others])
+    predict = first_predict if first_predict > PATIENCE else best_time(lambda: model.predict(queries))
+    if library == "kgpu":
+        answer = {"support": model.support, "coef": model.dual_coef, "gamma": model.kernel.gamma}
+    else:
+        answer = {"support": model.support_, "coef": model.dual_coef_.T}
+    return answer | {"first": first, "warm": warm, "predict": predict, "peak": peak, "labels": labels}
+
+
+if __name__ == "__main__":
+    np.savez(sys.argv[4], **measure(*sys.argv[1:4]))

@@ -1,0 +1,83 @@
+"""The loop of working-set SMO."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from kgpu.core.arrays import Array
+from kgpu.core.loops import put, take, when
+from kgpu.gram.cache import RowCache
+from kgpu.gram.operator import Columns, Gram
+from kgpu.solvers.method import Method
+from kgpu.solvers.problem import DualProblem, Limits, Verdict
+from kgpu.solvers.working_set.review import catch_up, review
+from kgpu.solvers.working_set.rounds import take_round
+from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Tally
+
+# Kernel values (as `Gram.cost` weighs them) in one payment: some hundredths of a second on a CPU.
+PAYMENT = 3e8
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkingSet(Method):
+    shapes: Shapes
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.shapes.size
+
+    def init(self, gram: Gram, problem: DualProblem, workspace: None, start: Array, old: State | None) -> State:
+        """With no tile active, catching up from zero computes the first gradient."""
+        shapes, zeros, none = self.shapes, jnp.zeros(self.size), np.int32(0)
+        epoch = Epoch(
+            problem=problem,
+            order=jnp.arange(self.size, dtype=jnp.int32),
+            errors=gram.errors(problem.rows),
+            doubt=zeros,
+            settled=zeros,
+            tiles=none,
+            is_recheck=np.False_,
+            is_sample=np.False_,
+            precision=gram.fastest,
+            gap=np.float64(np.inf),
+            price=np.float64(0),
+        )
+        cache = None
+        if shapes.cached:
+            store = old.cache.store if old and old.cache else jnp.zeros((shapes.cached, shapes.tile.height), jnp.float32)
+            cache = RowCache.empty(store, self.size)
+        return State(
+            coef=start,
+            gradient=problem.linear,
+            verdict=Verdict.pending(),
+            steps=np.int64(0),
+            work=np.float64(0),
+            stage=np.int32(Stage.CATCH_UP),
+            epoch=epoch,
+            tally=Tally(),
+            debt=Debt(Columns(problem.rows, zeros, none), none, none, gram.fastest),
+            kept=epoch.order[: shapes.block // 2],
+            squared_radius=np.float64(0),
+            cache=cache,
+        )
+
+    def step(self, gram: Gram, problem: DualProblem, workspace: None, limits: Limits, state: State) -> State:
+        for stage, action in (Stage.REVIEW, review), (Stage.ROUND, take_round), (Stage.CATCH_UP, catch_up):
+            is_due = (state.stage == stage) & (state.debt.first >= state.debt.last) & state.verdict.running
+            state = when(is_due, functools.partial(action, self.shapes, gram, limits), state)
+        return self._pay(gram, state)
+
+    def solution(self, state: State) -> tuple[Array, Array]:
+        position = put(state.epoch.order, state.epoch.order, jnp.arange(self.size, dtype=jnp.int32))
+        return take((state.coef, state.gradient), position)
+
+    def _pay(self, gram: Gram, state: State) -> State:
+        debt, tile = state.debt, self.shapes.tile
+        per_tile = jnp.maximum(debt.change.count, tile.width) * (gram.cost * tile.height)
+        end = jnp.minimum(debt.last, debt.first + 1 + (PAYMENT / per_tile).astype(jnp.int32))
+        rows, span = state.epoch.problem.rows, (debt.first, end)
+        gradient = gram.subtract_product(state.gradient, rows, span, debt.change, tile, debt.precision)
+        work = state.work + per_tile * (end - debt.first)
+        return state._replace(gradient=gradient, debt=debt._replace(first=end), work=work)
