@@ -17,9 +17,12 @@ def main():
     parser.add_argument(
         "names",
         nargs="*",
-        help=f"for speed: groups ({', '.join(GROUPS)}) or cases ({', '.join(CASES)}); for grid: {', '.join(grid.SETS)}",
+        help=f"for speed: groups ({', '.join(GROUPS)}) or cases ({', '.join(CASES)}); "
+        f"for grid: {', '.join(grid.SETS)}",
     )
-    parser.add_argument("--data", type=Path, help="the folder of data sets; without it, only generated cases run")
+    parser.add_argument(
+        "--data", type=Path, help="the folder of data sets; without it, only generated cases run"
+    )
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: those installed")
     args = parser.parse_args()
 
@@ -29,7 +32,11 @@ def main():
     if args.data and not args.data.is_dir():
         parser.error(f"--data: {args.data} is not a folder")
     if args.task == "grid":
-        known, free, names = grid.SETS, ["generated"], args.names or (list(grid.SETS) if args.data else ["generated"])
+        known, free, names = (
+            grid.SETS,
+            ["generated"],
+            args.names or (list(grid.SETS) if args.data else ["generated"]),
+        )
     else:
         given = args.names or ["headline" if args.data else "generated"]
         known, free, names = CASES, GENERATED, [case for name in given for case in GROUPS.get(name, [name])]

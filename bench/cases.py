@@ -40,7 +40,9 @@ def generated(rows, features, classes, spread):
     def load(_):
         random, latent = np.random.default_rng(0), min(features, 8)
         cluster = random.integers(4 * classes, size=rows)
-        points = random.normal(size=(4 * classes, latent))[cluster] + spread * random.normal(size=(rows, latent))
+        points = random.normal(size=(4 * classes, latent))[cluster] + spread * random.normal(
+            size=(rows, latent)
+        )
         X = points @ random.normal(size=(latent, features)) + random.normal(size=(rows, features)) / 2
         return standard(X), cluster % classes
 

@@ -34,7 +34,10 @@ def libsvm_converges(X, y, C, gamma):
 
 
 def run(names, folder):
-    print("| set | scaling | fits | converged | worst true gap | false claims | only LIBSVM converged | seconds | slowest |")
+    print(
+        "| set | scaling | fits | converged | worst true gap "
+        "| false claims | only LIBSVM converged | seconds | slowest |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     warnings.simplefilter("ignore")
     is_right = True

@@ -28,5 +28,8 @@ def run(folder):
         for (setting, learner), counts in zip(learners.items(), expected, strict=True):
             correct = int((learner.fit(X, y).predict(X_test) == y_test).sum())
             is_right &= correct in counts
-            print(f"| {name} | {setting} | {correct} / {len(y_test)} | {' or '.join(map(str, sorted(counts)))} |")
+            print(
+                f"| {name} | {setting} | {correct} / {len(y_test)} | "
+                f"{' or '.join(map(str, sorted(counts)))} |"
+            )
     return is_right

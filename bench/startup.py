@@ -17,7 +17,13 @@ LEARNERS = {
     "onedal": "from sklearnex.svm import SVC; learner = SVC(gamma={gamma}, C={C})",
     "sklearn": "from sklearn.svm import SVC; learner = SVC(gamma={gamma}, C={C})",
 }
-PROGRAM = "import numpy as np; {learner}; d = np.load({path!r}); X = d['X']; learner.fit(X, d['y']).predict(X[:{rows}])"
+PROGRAM = """
+import numpy as np
+{learner}
+data = np.load({path!r})
+X = data["X"]
+learner.fit(X, data["y"]).predict(X[:{rows}])
+"""
 
 
 def run(folder, peers):
@@ -33,7 +39,9 @@ def run(folder, peers):
             path, times = str(Path(scratch) / "data.npz"), {"kgpu": [], peer: []}
             np.savez(path, X=X, y=y)
             for library in [*times] * REPEATS:
-                program = PROGRAM.format(learner=LEARNERS[library].format(C=C, gamma=gamma), path=path, rows=QUERY_ROWS)
+                program = PROGRAM.format(
+                    learner=LEARNERS[library].format(C=C, gamma=gamma), path=path, rows=QUERY_ROWS
+                )
                 command = [sys.executable, "-c", program]
                 times[library].append(timed(lambda command=command: subprocess.run(command, check=True))[0])
         ours, theirs = map(statistics.median, times.values())

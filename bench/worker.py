@@ -61,7 +61,10 @@ def measure(library, name, folder):
     peak = peak_megabytes()
     # A peer compiles nothing, so a long first call is as good as a warm one.
     is_long = library != "kgpu" and first > PATIENCE
-    warm = min([first] * is_long + [best_time(lambda each=each: each.fit(X, y)) for each in [default] * (not is_long) + others])
+    warm = min(
+        [first] * is_long
+        + [best_time(lambda each=each: each.fit(X, y)) for each in [default] * (not is_long) + others]
+    )
     predict = first_predict if first_predict > PATIENCE else best_time(lambda: model.predict(queries))
     if library == "kgpu":
         answer = {"support": model.support, "coef": model.dual_coef, "gamma": model.kernel.gamma}

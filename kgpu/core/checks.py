@@ -96,12 +96,12 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 
 def as_floats(name: str, value: Any) -> Array:
-    """`value` as NumPy float64 where it is known, and in the caller's float type where it is traced."""
+    """A float64 NumPy copy of `value` where it is known; in the caller's float type where it is traced."""
     if is_traced(value):
         return namespace(value).asarray(value, default_float())
     if value is None or isinstance(value, str):
         raise TypeError(f"{name} must be a number, but is {value!r}")
-    return _to_float(name, _to_array(name, value), np.float64)
+    return _to_float(name, _to_array(name, value), np.float64).copy()
 
 
 def column_names(value: Any) -> tuple[Any, ...] | None:

@@ -11,7 +11,7 @@ from kgpu.core.arrays import is_traced
 
 # These apply to one program each and change no global setting; other backends ignore them. Full-width
 # vectors speed up pair steps on AVX-512. The older code generator, gone after jax 0.10, compiles faster.
-_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
@@ -25,7 +25,10 @@ def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
     """`jax.jit(**settings)` with the options above, which JAX allows only outside a transformation."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        alone, nested = jax.jit(function, compiler_options=_OPTIONS, **settings), jax.jit(function, **settings)
+        alone, nested = (
+            jax.jit(function, compiler_options=_OPTIONS, **settings),
+            jax.jit(function, **settings),
+        )
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:

@@ -43,6 +43,11 @@ class Labels:
             match = y[:, None] == self.for_jax()
             return jnp.where(match.any(axis=1), match.argmax(axis=1), -1).astype(jnp.int32)
         distinct, inverse = _distinct("y", y)
+        if isinstance(distinct[0], str) != isinstance(self.values[0], str):
+            raise ValueError(
+                f"y has labels such as {distinct.tolist()[0]!r}, but the classes are {list(self.values)}: "
+                "text and numbers never match"
+            )
         index = {label: at for at, label in enumerate(self.values)}
         return np.array([index.get(label, -1) for label in distinct.tolist()], np.int32)[inverse]
 

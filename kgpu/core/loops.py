@@ -46,7 +46,9 @@ def put(array: Array, index: Array, values: Array) -> Array:
 
 def when(condition: Array, action: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`action(state)` if `condition`, else `state`. Unlike `lax.cond`, it copies none of the state."""
-    return lax.while_loop(lambda carry: carry[0], lambda carry: (False, action(carry[1])), (condition, state))[1]
+    return lax.while_loop(
+        lambda carry: carry[0], lambda carry: (False, action(carry[1])), (condition, state)
+    )[1]
 
 
 def steps_to_cover(count: Array, step: int) -> Array:
@@ -81,8 +83,9 @@ def fused(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Call `function`, asking XLA's CPU backend to compile it into one native routine.
 
     A loop of small operations otherwise pays the runtime's dispatch for each, which costs more than the
-    arithmetic. From jax 0.12 the compiler does this unasked. The function must hold no matrix product, sort
-    or scatter, and must use every argument: XLA aborts on a routine with an idle parameter.
+    arithmetic. From jax 0.12 the compiler does this unasked. The function must hold nothing that XLA
+    hands to a library (a matrix product, sort, scatter, or reduction of 4,096 floats or more), and must use
+    every argument: XLA aborts on a routine with an idle parameter.
     """
     if jax.__version_info__ >= (0, 12):
         return function(*args)

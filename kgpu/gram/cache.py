@@ -46,7 +46,9 @@ class RowCache(NamedTuple):
         """Which of these rows are here, and will still be after all the others have been added."""
         return take(self.serial, positions) >= self.head + len(positions) - self.capacity
 
-    def added(self, gram: Gram, rows: Array, tiles: Array, positions: Array, count: Array, tile: Tile) -> Self:
+    def added(
+        self, gram: Gram, rows: Array, tiles: Array, positions: Array, count: Array, tile: Tile
+    ) -> Self:
         """The cache with the first `count` of `positions`, and as many more as fill the last tile."""
         chunks = steps_to_cover(count, tile.width)
         wanted = take(rows, positions)
@@ -61,14 +63,20 @@ class RowCache(NamedTuple):
         serial = put(self.serial, jnp.where(offset < total, positions, len(self.serial)), self.head + offset)
         return self._replace(store=store, serial=serial, head=self.head + total)
 
-    def subtract_product(self, out: Array, tiles: Array, positions: Array, weights: Array, count: Array) -> Array:
-        """`out` less the rows at the first `count` of `positions`, times `weights`, which are 0 after that."""
+    def subtract_product(
+        self, out: Array, tiles: Array, positions: Array, weights: Array, count: Array
+    ) -> Array:
+        """`out` less the rows at the first `count` of `positions`, times `weights` (0 after that)."""
         slots = lax.rem(jnp.maximum(take(self.serial, positions), 0), jnp.maximum(self.capacity, 1))
         passes = steps_to_cover(count, UNROLL)
-        return fused(_subtract_rows, out, self.store, self.capacity, tiles, slots, weights.astype(jnp.float32), passes)
+        return fused(
+            _subtract_rows, out, self.store, self.capacity, tiles, slots, weights.astype(jnp.float32), passes
+        )
 
 
-def _subtract_rows(out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, passes: Array) -> Array:
+def _subtract_rows(
+    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, passes: Array
+) -> Array:
     height = store.shape[1]
 
     def add(first_slot: Array, index: Array, total: Array) -> Array:
@@ -78,7 +86,9 @@ def _subtract_rows(out: Array, store: Array, capacity: Array, tiles: Array, slot
         return total
 
     def update(along: Array, out: Array) -> Array:
-        total = lax.fori_loop(np.int32(0), passes, functools.partial(add, along * capacity), jnp.zeros(height, store.dtype))
+        total = lax.fori_loop(
+            np.int32(0), passes, functools.partial(add, along * capacity), jnp.zeros(height, store.dtype)
+        )
         return paste(out, cut(out, along * height, height) - total, along * height)
 
     return lax.fori_loop(np.int32(0), tiles, update, out)

@@ -10,7 +10,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, pad_rows, size_class
 from kgpu.core.compile import program
-from kgpu.core.loops import cut, paste, steps_to_cover, take
+from kgpu.core.loops import cut, paste, steps_to_cover, take, to_front
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.gram.precision import Ladder, Precision, evaluate, ladder_for, on_ladder, prepare
@@ -32,11 +32,17 @@ class Tile(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A sparse vector: `weights` at the first `count` of `rows`, and zeros after them."""
+    """A sparse vector: `weights` at the first `length` of `rows`, and zeros after them."""
 
     rows: Array
     weights: Array
-    count: Array
+    length: Array
+
+    @classmethod
+    def of(cls, rows: Array, weights: Array) -> Self:
+        """The entries of `weights` that are not zero."""
+        order, length = to_front(weights != 0)
+        return cls(take(rows, order), take(weights, order), length)
 
 
 class Survey(NamedTuple):
@@ -113,10 +119,16 @@ class Gram:
         return evaluate(self.kernel, self._side(rows, rung), self._side(columns, rung), rung)
 
     def subtract_product(
-        self, out: Array, rows: Array, span: tuple[Array, Array], vector: Columns, tile: Tile, precision: Array
+        self,
+        out: Array,
+        rows: Array,
+        span: tuple[Array, Array],
+        vector: Columns,
+        tile: Tile,
+        precision: Array,
     ) -> Array:
         """`out - K[rows] @ vector` on the tiles of `rows` in `range(*span)`; the rest of `out` is kept."""
-        chunks = steps_to_cover(vector.count, tile.width)
+        chunks = steps_to_cover(vector.length, tile.width)
 
         def update(index: Array, out: Array) -> Array:
             start = index * tile.height
@@ -158,14 +170,16 @@ def _survey(gram: Gram) -> Survey:
         return gram.kernel.rounding(features), narrow
 
     if Precision.NARROW in gram.ladder:  # In tiles, so that the float64 features never exist whole.
-        found = lax.map(visit, jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), gram.rows))
+        found = lax.map(
+            visit, jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), gram.rows)
+        )
         (size, amplification), narrow = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), found)
     else:
         (size, amplification), narrow = visit(gram.rows)
     real = jnp.arange(len(size)) < gram.count
     reach = jnp.sqrt(size)
     if len(gram.ladder) == 1:
-        return Survey(reach, reach, *[np.int32(Precision.EXACT)] * 2, None)
+        return Survey(reach, reach, np.int32(Precision.EXACT), np.int32(Precision.EXACT), None)
 
     worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()
     delicate = worst > AMPLIFICATION_LIMIT

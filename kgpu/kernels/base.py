@@ -2,7 +2,8 @@
 
 import abc
 import math
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ from kgpu.core.pytree import pytree, replace
 
 # Entries of rows x rows x features that a vmapped formula may hold at once: memory against loop overhead.
 FORMULA_ENTRIES = 1 << 21
+# A formula that folds holds them only for a derivative, and may take this many times more.
+FOLDED_ENTRIES = 16
+# Coordinates folded in one pass over the totals: speed against code size.
+FOLD_UNROLL = 8
 # Rows whose mean stands in for the centre of the data. More would barely shorten the centred rows.
 ANCHORS = 64
 # Above this amplification of rounding, even a float64 product loses digits that a large C needs.
@@ -72,6 +77,8 @@ class Kernel(abc.ABC):
 
     # `numpy_scalar * kernel` must reach `__rmul__`.
     __array_ufunc__ = None
+    # Whether the formula goes through the coordinates with `fold`.
+    folds: ClassVar[bool] = False
 
     @abc.abstractmethod
     def formula(self, x: Tree, z: Tree) -> Array:
@@ -120,7 +127,8 @@ class Kernel(abc.ABC):
             return jax.vmap(lambda z: self.formula(x, z))(B)
 
         per_row = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(B))
-        batch = 1 << max(FORMULA_ENTRIES // per_row, 1).bit_length() - 1
+        entries = FORMULA_ENTRIES * (FOLDED_ENTRIES if self.folds else 1)
+        batch = 1 << max(entries // per_row, 1).bit_length() - 1
         if batch >= len(jax.tree.leaves(A)[0]):
             return jax.vmap(against_all)(A)
         return lax.map(jax.checkpoint(against_all), A, batch_size=batch)
@@ -151,6 +159,19 @@ class Kernel(abc.ABC):
     __rmul__ = __mul__
 
 
+def fold(step: Callable[..., Tree], start: Tree, x: Array, *others: Array) -> Tree:
+    """Apply `total = step(total, x_j, *others_j)` for each coordinate j. A scalar counts for every j.
+
+    Under `vmap` this runs several times faster than a reduction over the coordinates, and holds only the
+    totals. A kernel whose formula uses it should set `folds`.
+    """
+    vectors = (x, *(jnp.broadcast_to(other, x.shape) for other in others))
+    start = jax.tree.map(lambda total: jnp.asarray(total, x.dtype), start)
+    return lax.scan(lambda total, entries: (step(total, *entries), None), start, vectors, unroll=FOLD_UNROLL)[
+        0
+    ]
+
+
 def anchor_index(count: int) -> np.ndarray:
     """`ANCHORS` row numbers spread over `count` rows."""
     return (np.arange(ANCHORS) * count // ANCHORS).astype(np.int32)
@@ -169,7 +190,9 @@ def _gram(kernel: Kernel, X: Array, Z: Array) -> Array:
     anchors = jax.tree.map(lambda leaf: lax.stop_gradient(leaf[anchor_index(len(X))]), rows)
     A, B = kernel.embed(rows, anchors), kernel.embed(others, anchors)
     delicate = kernel.rounding(A).amplification.max() > AMPLIFICATION_LIMIT
-    return lax.cond(delicate, jax.checkpoint(lambda: kernel.pairwise(rows, others)), lambda: kernel.cross(A, B))
+    return lax.cond(
+        delicate, jax.checkpoint(lambda: kernel.pairwise(rows, others)), lambda: kernel.cross(A, B)
+    )
 
 
 @jax.jit

@@ -5,16 +5,21 @@ import warnings
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import lax
 
 from kgpu.core.arrays import Array, is_traced
 from kgpu.core.checks import check_integer
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.kernels.base import Kernel, Sample
+from kgpu.kernels.base import Kernel, Sample, fold
+
+
+class CoordinateKernel(Kernel):
+    """A kernel whose formula is a `fold` over the coordinates."""
+
+    folds = True
 
 
 @pytree
-class Laplacian(Kernel):
+class Laplacian(CoordinateKernel):
     """k(x, z) = exp(-sum_j gamma_j |x_j - z_j|). A `gamma` of None is sqrt("scale" / features)."""
 
     gamma: Any = None
@@ -23,11 +28,13 @@ class Laplacian(Kernel):
         return replace(self, gamma=sample.gamma(self.gamma, power=0.5, divisor=sample.X.shape[1]))
 
     def formula(self, x: Array, z: Array) -> Array:
-        return jnp.exp(-(self.gamma * _magnitude(x - z)).sum())
+        return jnp.exp(
+            -fold(lambda total, u, v, gamma: total + gamma * _magnitude(u - v), 0, x, z, self.gamma)
+        )
 
 
 @pytree
-class ChiSquared(Kernel):
+class ChiSquared(CoordinateKernel):
     """k(x, z) = exp(-sum_j gamma_j (x_j - z_j)^2 / (x_j + z_j)), for inputs >= 0."""
 
     gamma: Any = 1.0
@@ -45,12 +52,15 @@ class ChiSquared(Kernel):
         return (0.0, 1.0)
 
     def formula(self, x: Array, z: Array) -> Array:
-        # Magnitudes keep the value in [0, 1] for new rows that fall a little below the training range.
-        total = jnp.abs(x) + jnp.abs(z)
-        return jnp.exp(-(self.gamma * (x - z) ** 2 / jnp.where(total > 0, total, 1)).sum())
+        def add(total: Array, u: Array, v: Array, gamma: Array) -> Array:
+            # Magnitudes keep the value in [0, 1] for new rows that fall a little below the training range.
+            both = jnp.abs(u) + jnp.abs(v)
+            return total + gamma * (u - v) ** 2 / jnp.where(both > 0, both, 1)
+
+        return jnp.exp(-fold(add, 0, x, z, self.gamma))
 
 
-class _SplineKernel(Kernel):
+class _SplineKernel(CoordinateKernel):
     """A kernel made of splines with knots all over [0, inf)."""
 
     order: int
@@ -80,7 +90,7 @@ class Spline(_SplineKernel):
     order: int = static(default=1)
 
     def formula(self, x: Array, z: Array) -> Array:
-        return (1 + _spline_terms(x, z, self.order)).prod()
+        return fold(lambda total, u, v: total * (1 + _spline_terms(u, v, self.order)), 1, x, z)
 
 
 @pytree
@@ -94,16 +104,15 @@ class ANOVA(_SplineKernel):
 
     def formula(self, x: Array, z: Array) -> Array:
         # The recurrence adds only non-negative terms; Newton's identities would cancel.
-        def extend(sums: list[Array], pair: tuple[Array, Array]) -> tuple[list[Array], None]:
-            g = _spline_terms(*pair, 1)
-            return [total + g * lower for total, lower in zip(sums, [1, *sums], strict=False)], None
+        def extend(sums: list[Array], u: Array, v: Array) -> list[Array]:
+            g = _spline_terms(u, v, 1)
+            return [total + g * lower for total, lower in zip(sums, [1, *sums], strict=False)]
 
-        start = [jnp.zeros((), x.dtype)] * min(self.order, len(x))
-        return 1 + sum(lax.scan(extend, start, (x, z))[0])
+        return 1 + sum(fold(extend, [0] * min(self.order, len(x)), x, z))
 
 
 @pytree
-class BSpline(Kernel):
+class BSpline(CoordinateKernel):
     """k(x, z) = prod_j B(x_j - z_j) / B(0), with B the centred B-spline of degree 2 order + 1."""
 
     order: int = static(default=1)
@@ -113,16 +122,22 @@ class BSpline(Kernel):
         return self
 
     def formula(self, x: Array, z: Array) -> Array:
-        p, distance = int(self.order), _magnitude(x - z)
+        p = int(self.order)
         # Only the terms of the near half of the support: the full sum cancels badly.
         terms = [((-1) ** k * math.comb(2 * p + 2, k), p + 1 - k) for k in range(p + 1)]
         peak = sum(factor * reach ** (2 * p + 1) for factor, reach in terms)
-        value = sum(factor / peak * jnp.maximum(reach - distance, 0) ** (2 * p + 1) for factor, reach in terms)
-        return jnp.prod(value)
+
+        def multiply(total: Array, u: Array, v: Array) -> Array:
+            apart = _magnitude(u - v)
+            return total * sum(
+                factor / peak * jnp.maximum(reach - apart, 0) ** (2 * p + 1) for factor, reach in terms
+            )
+
+        return fold(multiply, 1, x, z)
 
 
 @pytree
-class Fourier(Kernel):
+class Fourier(CoordinateKernel):
     """k(x, z) = prod_j (1 + 2 sum_{k=1..order} cos k(x_j - z_j)) / (2 order + 1)."""
 
     order: int = static(default=2)
@@ -136,11 +151,15 @@ class Fourier(Kernel):
         return (-math.pi / 2, math.pi / 2)
 
     def formula(self, x: Array, z: Array) -> Array:
-        # Split by the angle sum, so that under vmap the cosines are taken per row, not per pair of rows.
-        waves = sum(
-            jnp.cos(k * x) * jnp.cos(k * z) + jnp.sin(k * x) * jnp.sin(k * z) for k in range(1, self.order + 1)
-        )
-        return jnp.prod((1 + 2 * waves) / (2 * self.order + 1))
+        def multiply(total: Array, cos_u: Array, cos_v: Array, sin_u: Array, sin_v: Array) -> Array:
+            first = cos_u * cos_v + sin_u * sin_v
+            waves = [1, first]
+            for _ in range(self.order - 1):
+                waves.append(2 * first * waves[-1] - waves[-2])
+            return total * (2 * sum(waves) - 1) / (2 * self.order + 1)
+
+        # By the angle sum and Chebyshev's recurrence, cosines are taken per row, not per pair of rows.
+        return fold(multiply, 1, jnp.cos(x), jnp.cos(z), jnp.sin(x), jnp.sin(z))
 
 
 def _magnitude(t: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced, namespace
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.precision import Double, as_result, default_float, in_float64
 from kgpu.core.pytree import pytree, replace, static
@@ -29,8 +29,7 @@ class Custom(Kernel):
     params: Any = None
 
     def resolve(self, sample: Sample) -> Self:
-        _check_function(self.fn, self.params, sample.checks)
-        return self
+        return replace(self, params=_checked_params(self.fn, self.params, sample.checks))
 
     def formula(self, x: Array, z: Array) -> Array:
         value = jnp.asarray(self.fn(self.params, x, z), x.dtype)
@@ -51,13 +50,12 @@ class Warped(Wrapper):
     params: Any = None
 
     def resolve(self, sample: Sample) -> Self:
-        _check_function(self.fn, self.params, sample.checks)
-        inputs = jax.lax.stop_gradient((self.params, sample.X)) if is_traced(self.params, sample.X) else None
-        params, X = inputs or (self.params, sample.X)
+        owned = _checked_params(self.fn, self.params, sample.checks)
+        params, X = jax.tree.map(constant, (owned, sample.X))
         features = in_float64(lambda *args: _apply(self.fn, *args), params, Double(X, default_float()))
         features = features if is_traced(features) else np.asarray(features)
         sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
-        return replace(self, kernel=resolve_part(self.kernel, sample._replace(X=features)))
+        return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
 
     def formula(self, x: Tree, z: Tree) -> Array:
         return self.kernel.formula(x, z)
@@ -77,11 +75,14 @@ def _apply(fn: Callable[[Any, Array], Array], params: Any, X: Array) -> Array:
     X = widest(X)
     features = jnp.asarray(fn(params, X), X.dtype)
     if features.ndim != 2 or len(features) != len(X):
-        raise ValueError(f"fn of Warped must return a 2-D array, a row for each row, but gave {features.shape}")
+        raise ValueError(
+            f"fn of Warped must return a 2-D array, a row for each row, but gave {features.shape}"
+        )
     return features
 
 
-def _check_function(fn: Any, params: Any, checks: Checks) -> None:
+def _checked_params(fn: Any, params: Any, checks: Checks) -> Tree:
+    """`params`, with its NumPy arrays copied so that a model does not change when they do."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, but is {fn!r}")
     for leaf in jax.tree.leaves(params):
@@ -89,6 +90,7 @@ def _check_function(fn: Any, params: Any, checks: Checks) -> None:
             raise TypeError(f"params must hold only numbers and arrays, but holds {leaf!r}")
         if isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
             checks.require(~namespace(leaf).isnan(leaf), "params contains NaN")
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, params)
 
 
 @pytree

@@ -10,7 +10,7 @@ from jax import lax
 from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.kernels.base import Kernel, Rounding, Sample
+from kgpu.kernels.base import Kernel, Rounding, Sample, fold
 from kgpu.kernels.dot import inner_products
 
 # A squared distance below this many roundings of the squared norms is a point's distance to itself.
@@ -29,6 +29,8 @@ class RadialKernel(Kernel):
 
     The weights should make the profile change over distances near one, which `rounding` assumes.
     """
+
+    folds = True
 
     @property
     @abc.abstractmethod
@@ -52,7 +54,9 @@ class RadialKernel(Kernel):
         return not self.has_cusp
 
     def formula(self, x: Array, z: Array) -> Array:
-        return self.profile((self.weights * (x - z) ** 2).sum())
+        return self.profile(
+            fold(lambda total, u, v, weight: total + weight * (u - v) ** 2, 0, x, z, self.weights)
+        )
 
     def embed(self, rows: Array, anchors: Array) -> Points:
         coordinates = (rows - anchors.mean(axis=0)) * self.weights**0.5

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -89,7 +90,9 @@ class ClassProblems(Problems):
     variables: int = static()
 
     @classmethod
-    def of(cls, scheme: Scheme, label: Array, cost: Array, initial: Array, sums: int, variables: int) -> "ClassProblems":
+    def of(
+        cls, scheme: Scheme, label: Array, cost: Array, initial: Array, sums: int, variables: int
+    ) -> "ClassProblems":
         xp, rows = namespace(label), len(label)
         members = np.random.default_rng(0).permutation(rows).astype(np.int32)
         group = label if scheme.pairwise else np.zeros(rows, np.int32)
@@ -97,8 +100,11 @@ class ClassProblems(Problems):
             members = xp.asarray(members)[xp.argsort(label[members], stable=True)]
         sizes = count_values(group, scheme.groups)
         offsets = xp.concatenate([xp.zeros(1, sizes.dtype), xp.cumsum(sizes)]).astype(np.int32)
-        padded = [None if a is None else pad_rows(a, size_class(rows)) for a in (label, cost, members, initial)]
-        return cls(*padded[:3], offsets, padded[3], scheme, sums, size_class(variables + 1) - 1)
+        padded = jax.tree.map(
+            lambda array: pad_rows(array, size_class(rows)), (label, cost, members, initial)
+        )
+        label, cost, members, initial = padded
+        return cls(label, cost, members, offsets, initial, scheme, sums, size_class(variables + 1) - 1)
 
     @staticmethod
     def most_variables(scheme: Scheme, label: Array) -> int:
@@ -127,7 +133,9 @@ class ClassProblems(Problems):
             own = pick(self.offsets, first + 1) - begin
             total = own + pick(self.offsets, second + 1) - other
             # Interleave the two classes evenly, so that any run of variables is a fair sample.
-            before, after = (lax.div(at * own, jnp.maximum(total, 1).astype(at.dtype)) for at in (position, position + 1))
+            before, after = (
+                lax.div(at * own, jnp.maximum(total, 1).astype(at.dtype)) for at in (position, position + 1)
+            )
             positive = after > before
             member = jnp.where(positive, begin + before, other + position - before)
             column = jnp.where(positive, second - 1, first)

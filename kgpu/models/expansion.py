@@ -75,7 +75,10 @@ class Expansion:
 
         def launch(start: int) -> list[Array]:
             rows = kernel.warp(jax.device_put(pad_rows(X[start : start + height], height)))
-            return [_sums(self.groups, self.ladder, kernel, anchors, slab, rows, precision, self.careful) for slab in slabs]
+            return [
+                _sums(self.groups, self.ladder, kernel, anchors, slab, rows, precision, self.careful)
+                for slab in slabs
+            ]
 
         results, running = [], launch(0)
         for start in range(0, len(X), height):
@@ -135,14 +138,24 @@ def _anchors(points: Array, index: Array, tiles: Array) -> Array:
     return points[index[np.arange(ANCHORS) * (tiles * WIDTH) // ANCHORS]]
 
 
-def _map_traced(finish: Any, expansion: Expansion, precision: Array, X: Array, args: Tree) -> Array:
+def _map_traced(finish: Any, expansion: Any, precision: Array, X: Array, args: Tree) -> Array:
+    """`Expansion.map` inside `in_float64`, where each `Double` of the expansion is a plain array."""
     kernel, points, height = expansion.kernel, expansion.points, min(expansion._height(X), len(X))
     index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, expansion.groups)
     slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
     anchors = kernel.warp(_anchors(points, index, tiles))
 
     def tile(rows: Array) -> Array:
-        sums = _sums(expansion.groups, expansion.ladder, kernel, anchors, slab, kernel.warp(rows), precision, expansion.careful)
+        sums = _sums(
+            expansion.groups,
+            expansion.ladder,
+            kernel,
+            anchors,
+            slab,
+            kernel.warp(rows),
+            precision,
+            expansion.careful,
+        )
         return finish(sums.swapaxes(0, 1), *args)
 
     return _in_tiles(tile, X, height)
@@ -157,13 +170,22 @@ def map_rows(function: Any, X: Array, *args: Tree, width: int) -> Array:
 def _in_tiles(function: Any, X: Array, height: int) -> Array:
     if not is_traced(X):
         return np.concatenate([function(X[start : start + height]) for start in range(0, len(X), height)])
-    results = lax.map(function, pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1]))
+    results = lax.map(
+        function, pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1])
+    )
     return results.reshape(-1, *results.shape[2:])[: len(X)]
 
 
 @program(static_argnums=(0, 1))
 def _sums(
-    groups: int, ladder: Ladder, kernel: Kernel, anchors: Tree, slab: _Slab, rows: Tree, precision: Array, careful: Array
+    groups: int,
+    ladder: Ladder,
+    kernel: Kernel,
+    anchors: Tree,
+    slab: _Slab,
+    rows: Tree,
+    precision: Array,
+    careful: Array,
 ) -> Array:
     """Shape (groups, rows, columns)."""
     zeros = jnp.zeros((groups, len(jax.tree.leaves(rows)[0]), slab.coef.shape[1]))

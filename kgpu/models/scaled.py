@@ -42,12 +42,16 @@ class Scaled:
     learner: Any
     method: str = static(default="standard")
 
-    def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, init: Any = None, **options: Any) -> "ScaledModel":
-        """Learn the scaling from X, and fit the learner on the scaled rows. Other options are the learner's."""
+    def fit(
+        self, X: Any, y: Any = None, *, sample_weight: Any = None, init: Any = None, **options: Any
+    ) -> "ScaledModel":
+        """Learn the scaling from X, and fit the learner on the scaled rows, with any other options."""
         check_choice("method", self.method, ("standard", "range"))
         kernel = self.kernel
         if not isinstance(kernel, Kernel):
-            raise TypeError(f"learner must be a learner with a kernel, such as kgpu.SVC(), but is {self.learner!r}")
+            raise TypeError(
+                f"learner must be a learner with a kernel, such as kgpu.SVC(), but is {self.learner!r}"
+            )
         if isinstance(kernel, Precomputed):
             raise ValueError("Scaled cannot take a Precomputed kernel: X is a Gram matrix, not features")
         checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.

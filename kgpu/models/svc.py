@@ -83,12 +83,15 @@ class SVC:
         )
         present = totals * learner.class_weight > 0
         checks.require(
-            present.sum() >= 2, "y has fewer than two classes whose rows have positive sample_weight and class_weight"
+            present.sum() >= 2,
+            "y has fewer than two classes whose rows have positive sample_weight and class_weight",
         )
         scheme = Scheme(len(labels), pairwise=self.multiclass == "ovo" and len(labels) > 2)
         variables = ClassProblems.most_variables(scheme, label)
         fit = functools.partial(_fit, scheme, labels, variables, default_float(), progress)
-        model = in_float64(fit, learner, matrix, label, weight, present, _warm_start(init, scheme, rows), checks.passed)
+        model = in_float64(
+            fit, learner, matrix, label, weight, present, _warm_start(init, scheme, rows), checks.passed
+        )
         model.info.report()
         return replace(model, columns=column_names(X))
 
@@ -102,7 +105,9 @@ def _class_weights(class_weight: Any, labels: Labels, totals: Array, checks: Che
     if isinstance(class_weight, Mapping) or hasattr(class_weight, "keys"):
         by_label = dict(class_weight)
         # Spare keys are harmless if every class has one: a fold may lack a rare class.
-        if (unknown := [key for key in by_label if key not in labels.values]) and not set(labels.values) <= set(by_label):
+        if (unknown := [key for key in by_label if key not in labels.values]) and not set(
+            labels.values
+        ) <= set(by_label):
             raise ValueError(f"class_weight names {unknown}, but the classes are {list(labels.values)}")
         class_weight = [by_label.get(label, 1.0) for label in labels.values]
     shape = (len(class_weight),) if isinstance(class_weight, list | tuple) else np.shape(class_weight)
@@ -163,7 +168,12 @@ def _fit(
         status = xp.where(valid, xp.where(is_lost, Status.OVERFLOW, status), Status.INVALID_INPUT)
     failure = xp.where(status >= Status.OVERFLOW, np.nan, 0.0)
     steps = xp.minimum(reports.steps.sum(), 2**31 - 1) if is_traced(X) else reports.steps.sum()
-    info = Info(status.astype(np.int32), reports.gap.max() + failure, reports.objective.sum() + failure, steps.astype(np.int64))
+    info = Info(
+        status.astype(np.int32),
+        reports.gap.max() + failure,
+        reports.objective.sum() + failure,
+        steps.astype(np.int64),
+    )
 
     careful = reports.careful.max().astype(np.int32)
     is_narrow = np.finfo(np.float32).eps * reports.rounding.max() <= learner.solver.tol / 2
@@ -172,7 +182,9 @@ def _fit(
         points=Double(X[support, :0] if isinstance(kernel, Precomputed) else X[support], dtype),
         coef=Double(coef, dtype),
         group=group.astype(np.int32),
-        precision=xp.where(is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful).astype(np.int32),
+        precision=xp.where(is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful).astype(
+            np.int32
+        ),
         careful=careful,
         groups=scheme.groups,
         ladder=ladder,

@@ -136,11 +136,20 @@ class SVCModel(Classifier):
         if self.normals is not None:
             result = in_float64(functools.partial(tiled, from_normals), matrix, self.normals, *rest)
         elif isinstance(self.kernel, Precomputed):
-            result = in_float64(functools.partial(tiled, from_gram), matrix, self.support, expansion.coef, expansion.group, *rest)
+            result = in_float64(
+                functools.partial(tiled, from_gram),
+                matrix,
+                self.support,
+                expansion.coef,
+                expansion.group,
+                *rest,
+            )
         else:
             result = expansion.map(matrix, from_sums, *rest)
         if not is_traced(result) and np.isfinite(self.offsets.value).all() and not np.isfinite(result).all():
-            raise ValueError("the kernel overflows on X: its values are far outside those of the training data")
+            raise ValueError(
+                "the kernel overflows on X: its values are far outside those of the training data"
+            )
         return as_result(result)
 
     def __repr__(self) -> str:

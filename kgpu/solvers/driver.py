@@ -72,7 +72,9 @@ class _Run(NamedTuple):
     reports: Array  # a row per problem
 
 
-def solve(solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: Array, progress: bool | None) -> Solutions:
+def solve(
+    solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: Array, progress: bool | None
+) -> Solutions:
     """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`."""
     traced = is_traced(solver, kernel, X, problems, valid)
     workers = 1 if traced else _count_workers(problems)
@@ -172,7 +174,7 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
     batch = count if workers == 1 else max(1, count // (BATCHES * workers))
     starts, lock, cancelled = iter(range(0, count, batch)), threading.Lock(), threading.Event()
     done = [0.0] * workers
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
 
     def work(worker: int) -> tuple[np.ndarray, np.ndarray]:
         with float64_scope(), jax.default_device(device):
@@ -189,7 +191,9 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
                         break
                     stop = min(index + batch, count)
                 began = time.monotonic()
-                run, left = _advance(method, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance))
+                run, left = _advance(
+                    method, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance)
+                )
                 reached = int(np.asarray(run.index))
                 solved, index = solved + reached - index, reached
                 pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)

@@ -25,7 +25,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def init(self, gram: Gram, problem: DualProblem, workspace: Any, start: Array, old: Any) -> Any:
-        """The state at the coefficients `start`. It may take over buffers from `old`, a spent state or None."""
+        """The state at the coefficients `start`. It may reuse buffers of `old`, a spent state or None."""
 
     @abc.abstractmethod
     def step(self, gram: Gram, problem: DualProblem, workspace: Any, limits: Limits, state: Any) -> Any:

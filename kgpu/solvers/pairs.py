@@ -43,7 +43,13 @@ def pair_steps(
 
 
 def _walk(
-    block: Array, diagonal: Array, problem: DualProblem, coef: Array, gradient: Array, target: Array, limit: Array
+    block: Array,
+    diagonal: Array,
+    problem: DualProblem,
+    coef: Array,
+    gradient: Array,
+    target: Array,
+    limit: Array,
 ) -> _Walk:
     def burst(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
         walk = lax.fori_loop(0, BURST, lambda _, walk: _step(block, diagonal, problem, limit, walk), carry[0])

@@ -33,7 +33,9 @@ class Extremes(NamedTuple):
     @property
     def middle(self) -> Array:
         """The middle of each interval, or its finite end."""
-        top = jnp.where(jnp.isfinite(self.top), self.top, jnp.where(jnp.isfinite(self.bottom), self.bottom, 0))
+        top = jnp.where(
+            jnp.isfinite(self.top), self.top, jnp.where(jnp.isfinite(self.bottom), self.bottom, 0)
+        )
         return (top + jnp.where(jnp.isfinite(self.bottom), self.bottom, top)) / 2
 
 
@@ -77,16 +79,22 @@ class DualProblem:
 
     def frozen(self, which: Array, coef: Array) -> Self:
         """The problem with some variables held where they are."""
-        return replace(self, lower=jnp.where(which, coef, self.lower), upper=jnp.where(which, coef, self.upper))
+        return replace(
+            self, lower=jnp.where(which, coef, self.lower), upper=jnp.where(which, coef, self.upper)
+        )
 
     def violation(self, coef: Array, gradient: Array, levels: Array) -> Array:
         """How far each gradient is on the wrong side of its group's level; negative on the right side."""
         offset = gradient - self.of_group(levels)
-        return jnp.maximum(jnp.where(coef < self.upper, offset, -jnp.inf), jnp.where(coef > self.lower, -offset, -jnp.inf))
+        return jnp.maximum(
+            jnp.where(coef < self.upper, offset, -jnp.inf), jnp.where(coef > self.lower, -offset, -jnp.inf)
+        )
 
     def by_group(self, values: Array, fill: float) -> Array:
         """A row of `values` for each group, with `fill` at the variables of the other."""
-        return jnp.where(self.group == jnp.arange(2)[:, None], values, fill) if self.sums == 2 else values[None]
+        return (
+            jnp.where(self.group == jnp.arange(2)[:, None], values, fill) if self.sums == 2 else values[None]
+        )
 
     def of_group(self, values: Array) -> Array:
         """For each variable, its group's entry of `values`."""
@@ -192,7 +200,12 @@ def judge(
     """The stopping rule of every solver. `errors` is `Gram.errors` of the problem's rows."""
     noise, reach = errors
     gap = problem.extremes(coef, gradient).gap
-    terms = [(coef * noise) ** 2, coef * (problem.linear - gradient), coef * problem.linear, 0 * (gradient + reach)]
+    terms = [
+        (coef * noise) ** 2,
+        coef * (problem.linear - gradient),
+        coef * problem.linear,
+        0 * (gradient + reach),
+    ]
     squared_noise, squared_norm, gain, poison = jnp.stack(terms).sum(axis=1)
     rounding = jnp.sqrt(squared_noise) * jnp.where(problem.present, reach, 0).max()
     floor = 2 * SAFETY * np.finfo(np.float64).eps * rounding
@@ -203,7 +216,9 @@ def judge(
     hopeless = unbounded & (gain > 0) & (4 * squared_norm <= (LEAST_MARGIN * gain) ** 2 * squared_radius)
 
     status = jnp.where(steps >= limits.max_steps, Status.MAX_STEPS, Status.RUNNING)
-    status = jnp.where(gap <= target, jnp.where(floor > limits.tol, Status.IMPRECISE, Status.CONVERGED), status)
+    status = jnp.where(
+        gap <= target, jnp.where(floor > limits.tol, Status.IMPRECISE, Status.CONVERGED), status
+    )
     status = jnp.where(hopeless & (status != Status.CONVERGED), Status.NOT_SEPARABLE, status)
     # A maximum may drop a NaN, but a sum does not.
     status = jnp.where(jnp.isfinite(poison + squared_norm), status, Status.OVERFLOW)

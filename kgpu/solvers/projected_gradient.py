@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, ceil_div, size_class
-from kgpu.core.loops import steps_to_cover, take, to_front
+from kgpu.core.loops import steps_to_cover
 from kgpu.core.pytree import pytree, static
 from kgpu.gram.operator import Columns, Gram, Tile
 from kgpu.solvers.method import Method, Solver
@@ -76,7 +76,9 @@ class Accelerated(Method):
         """The Gram matrix if it is stored; otherwise its first corner, which shows its scale."""
         return gram.block(problem.rows if self.is_stored else problem.rows[: TILE.width], gram.careful)
 
-    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None) -> State:
+    def init(
+        self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None
+    ) -> State:
         zeros, radius = jnp.zeros(self.size), squared_radius(workspace)
         total = problem.by_group(start, 0).sum(axis=1)
         least = np.finfo(np.float64).eps * jnp.abs(jnp.diagonal(workspace)).max() + 1e-100
@@ -97,12 +99,24 @@ class Accelerated(Method):
 
     def step(self, gram: Gram, problem: DualProblem, workspace: Array, limits: Limits, state: State) -> State:
         gradient = problem.linear - self._product(gram, problem, workspace, state.coef)
-        verdict = judge(problem, state.coef, gradient, gram.errors(problem.rows), state.squared_radius, state.steps, limits)
+        verdict = judge(
+            problem,
+            state.coef,
+            gradient,
+            gram.errors(problem.rows),
+            state.squared_radius,
+            state.steps,
+            limits,
+        )
         each = self.size * (self.size * (1 if self.is_stored else 2 * gram.cost) + 100.0)
         end = jnp.minimum(state.steps + int(np.clip(BURST_WORK / each, 4, BURST)), limits.max_steps)
 
         def is_due(state: State) -> Array:
-            return verdict.running & (state.steps < end) & ~(problem.extremes(state.coef, state.gradient).gap <= verdict.aim)
+            return (
+                verdict.running
+                & (state.steps < end)
+                & ~(problem.extremes(state.coef, state.gradient).gap <= verdict.aim)
+            )
 
         start = state._replace(gradient=gradient, verdict=verdict)
         state = lax.while_loop(is_due, lambda state: self._iterate(gram, problem, workspace, state), start)
@@ -114,7 +128,9 @@ class Accelerated(Method):
         point, shift = ahead + slope / state.curvature, state.shift
         if problem.sums:
             bounds = zip(problem.by_group(problem.lower, 0), problem.by_group(problem.upper, 0), strict=True)
-            shift = jnp.stack([find_shift(point, *box, state.total[g], shift[g]) for g, box in enumerate(bounds)])
+            shift = jnp.stack(
+                [find_shift(point, *box, state.total[g], shift[g]) for g, box in enumerate(bounds)]
+            )
         coef = jnp.clip(point - problem.of_group(shift), problem.lower, problem.upper)
 
         velocity, move = coef - state.coef, coef - ahead
@@ -139,7 +155,6 @@ class Accelerated(Method):
     def _product(self, gram: Gram, problem: DualProblem, workspace: Array, vector: Array) -> Array:
         if self.is_stored:
             return workspace @ vector
-        order, count = to_front(vector != 0)
-        columns = Columns(*take((problem.rows, -vector), order), count)
+        columns = Columns.of(problem.rows, -vector)
         span = (np.int32(0), steps_to_cover(problem.extent, TILE.height))
         return gram.subtract_product(jnp.zeros(self.size), problem.rows, span, columns, TILE, gram.careful)

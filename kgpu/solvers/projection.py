@@ -7,7 +7,6 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import fused
 
 # Newton needs a handful of steps. This many would let bisection alone exhaust float64.
 MOST_STEPS = 200
@@ -26,19 +25,22 @@ def find_shift(point: Array, lower: Array, upper: Array, total: Array, guess: Ar
 
     The sum is piecewise linear and falling in s, so a Newton step from the right piece lands on the root.
     """
-    return fused(_search, point, lower, upper, total, guess)
 
-
-def _search(point: Array, lower: Array, upper: Array, total: Array, guess: Array) -> Array:
     def step(search: _Search) -> _Search:
         moved = point - search.shift
         clipped = jnp.clip(moved, lower, upper)
         excess = clipped.sum() - total
         is_low = excess > 0
-        below, above = jnp.where(is_low, search.shift, search.below), jnp.where(is_low, search.above, search.shift)
+        below, above = (
+            jnp.where(is_low, search.shift, search.below),
+            jnp.where(is_low, search.above, search.shift),
+        )
         # Mirrored where the shift must fall, so that one set of formulas serves both ways.
         way = jnp.where(is_low, 1.0, -1.0)
-        to_enter, to_leave = way * (moved - jnp.where(is_low, upper, lower)), way * (moved - jnp.where(is_low, lower, upper))
+        to_enter, to_leave = (
+            way * (moved - jnp.where(is_low, upper, lower)),
+            way * (moved - jnp.where(is_low, lower, upper)),
+        )
         slope = ((to_enter <= 0) & (to_leave > 0)).sum()
         # On a flat piece, go to the next break.
         flat = jnp.where((to_enter > 0) & (lower < upper), to_enter, jnp.inf).min()

@@ -15,10 +15,10 @@ from kgpu.solvers.working_set.state import Shapes
 
 # Up to this many variables a problem is one block, whose program compiles in half the time.
 WHOLE_LIMIT = 768
-# Below this `Gram.cost`, recomputing a kernel value is about as fast as storing and reading it.
-CACHE_COST = 2.0
+# Below this `Gram.cost`, a cache saves too little to repay its compilation.
+CACHE_COST = 5.0
 # Fresh memory costs as much to clear as a cheap kernel does to evaluate. So a problem gets a cache as large
-# as its whole matrix only at this `Gram.cost`, and less by the square below it; but never less than the floor.
+# as its whole matrix only at this `Gram.cost`, and less by the square below it, down to the floor.
 FULL_CACHE_COST = 28.0
 CACHE_FLOOR = 8_000_000
 

@@ -33,7 +33,9 @@ class WholeBlock(Method):
     def workspace(self, gram: Gram, problem: DualProblem) -> Array:
         return gram.block(problem.rows, gram.careful)
 
-    def init(self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None) -> State:
+    def init(
+        self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None
+    ) -> State:
         work = np.float64(gram.cost * self.size**2)
         return State(start, problem.linear, Verdict.pending(), np.int64(0), work)
 
@@ -43,4 +45,6 @@ class WholeBlock(Method):
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
         limit = jnp.where(verdict.running, jnp.minimum(BURST * self.size, limits.max_steps - state.steps), 0)
         coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit)
-        return State(coef, gradient, verdict, state.steps + steps, state.work + steps * (STEP_COST * self.size))
+        return State(
+            coef, gradient, verdict, state.steps + steps, state.work + steps * (STEP_COST * self.size)
+        )

@@ -28,7 +28,9 @@ class WorkingSet(Method):
     def size(self) -> int:  # type: ignore[override]
         return self.shapes.size
 
-    def init(self, gram: Gram, problem: DualProblem, workspace: None, start: Array, old: State | None) -> State:
+    def init(
+        self, gram: Gram, problem: DualProblem, workspace: None, start: Array, old: State | None
+    ) -> State:
         """With no tile active, catching up from zero computes the first gradient."""
         shapes, zeros, none = self.shapes, jnp.zeros(self.size), np.int32(0)
         epoch = Epoch(
@@ -46,7 +48,11 @@ class WorkingSet(Method):
         )
         cache = None
         if shapes.cached:
-            store = old.cache.store if old and old.cache else jnp.zeros((shapes.cached, shapes.tile.height), jnp.float32)
+            store = (
+                old.cache.store
+                if old and old.cache
+                else jnp.zeros((shapes.cached, shapes.tile.height), jnp.float32)
+            )
             cache = RowCache.empty(store, self.size)
         return State(
             coef=start,
@@ -75,7 +81,7 @@ class WorkingSet(Method):
 
     def _pay(self, gram: Gram, state: State) -> State:
         debt, tile = state.debt, self.shapes.tile
-        per_tile = jnp.maximum(debt.change.count, tile.width) * (gram.cost * tile.height)
+        per_tile = jnp.maximum(debt.change.length, tile.width) * (gram.cost * tile.height)
         end = jnp.minimum(debt.last, debt.first + 1 + (PAYMENT / per_tile).astype(jnp.int32))
         rows, span = state.epoch.problem.rows, (debt.first, end)
         gradient = gram.subtract_product(state.gradient, rows, span, debt.change, tile, debt.precision)

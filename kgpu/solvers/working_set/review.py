@@ -29,10 +29,8 @@ AMPLE_CACHE = 5
 def catch_up(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     """Charge the epoch's change to the inactive tiles; in a recheck, all coefficients to the active ones."""
     epoch = state.epoch
-    change = state.coef - epoch.settled
-    moved_first, count = to_front(change != 0)
     debt = Debt(
-        change=Columns(*take((epoch.problem.rows, change), moved_first), count),
+        change=Columns.of(epoch.problem.rows, state.coef - epoch.settled),
         first=jnp.where(epoch.is_recheck, 0, epoch.tiles),
         last=jnp.where(epoch.is_recheck, epoch.tiles, shapes.tiles_for(epoch.problem.extent)),
         precision=jnp.where(epoch.is_recheck, gram.careful, epoch.precision),
@@ -61,7 +59,9 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     near = problem.violation(coef, gradient, problem.levels(coef, gradient)) >= -band
     is_sample, keep_all = _strategy(shapes, state, in_use, free, precision)
     position = jnp.arange(shapes.size, dtype=jnp.int32)
-    leading = position < jnp.where(is_sample, jnp.maximum(in_use // SAMPLE_SHARE, 1), in_use) * shapes.tile.height
+    leading = (
+        position < jnp.where(is_sample, jnp.maximum(in_use // SAMPLE_SHARE, 1), in_use) * shapes.tile.height
+    )
     order, count = to_front(jnp.where(is_recheck, doubtful, jnp.where(is_sample | keep_all, leading, near)))
     tiles = shapes.tiles_for(count)
 
@@ -108,7 +108,9 @@ def _doubtful(state: State, verdict: Verdict, doubt: Array) -> tuple[Array, Arra
     return is_needed & (verdict.status != Status.OVERFLOW), (at_worst + doubt > -allowed) | in_norm
 
 
-def _strategy(shapes: Shapes, state: State, in_use: Array, free: Array, precision: Array) -> tuple[Array, Array]:
+def _strategy(
+    shapes: Shapes, state: State, in_use: Array, free: Array, precision: Array
+) -> tuple[Array, Array]:
     """Whether the next epoch is on a sample, and whether it keeps every variable active."""
     is_cold, cache, epoch = (state.steps == 0) & ~state.coef.any(), state.cache, state.epoch
     if cache is None:

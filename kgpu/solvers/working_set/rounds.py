@@ -101,7 +101,9 @@ def _select(shapes: Shapes, state: State) -> tuple[Array, Array]:
     return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), state.kept])
 
 
-def _best_by_lane(height: int, problem: DualProblem, coef: Array, gradient: Array, tiles: Array) -> tuple[Array, Array]:
+def _best_by_lane(
+    height: int, problem: DualProblem, coef: Array, gradient: Array, tiles: Array
+) -> tuple[Array, Array]:
     """For each row of `problem.pulls` and each lane: the greatest value, and the tile that has it."""
 
     def visit(tile: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -120,7 +122,9 @@ def _idle_slots(chosen: Array, spare: bool) -> Array:
     return (first < slot) | (slot == len(chosen) - 1) if spare else first < slot
 
 
-def _can_wait(shapes: Shapes, part: DualProblem, coef: Array, gradient: Array, missing: Array, enough: Array) -> Array:
+def _can_wait(
+    shapes: Shapes, part: DualProblem, coef: Array, gradient: Array, missing: Array, enough: Array
+) -> Array:
     """Whether to leave out the rows that the cache lacks: a few cost as much as a tile's width of them."""
     cached = part.frozen(missing, coef).extremes(coef, gradient)
     wanted = missing & (part.violation(coef, gradient, cached.middle) > 0)

@@ -1,0 +1,37 @@
+import jax
+import pytest
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def x64(request):
+    """Run the test with `jax_enable_x64` off, and again with it on."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", request.param)
+    yield request.param
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture(scope="session")
+def _compilations():
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return names
+
+
+@pytest.fixture
+def compilations(_compilations):
+    """The names of the programs compiled since the test began, or since it cleared this list."""
+    _compilations.clear()
+    return _compilations
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """Compiled programs hold memory mappings, of which a process may have only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,166 @@
+"""The solvers themselves: other forms of the dual problem, the projection, memory and the driver."""
+
+import _thread
+import concurrent.futures
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import brentq
+from sklearn.svm import SVR, NuSVC
+
+import kgpu
+from kgpu.core.precision import float64_scope, in_float64
+from kgpu.core.pytree import pytree
+from kgpu.solvers import driver
+from kgpu.solvers.problem import DualProblem, Problems
+from kgpu.solvers.projection import find_shift
+from tests.support import assert_close, blobs, both_sizes, both_solvers, rbf, true_gap
+
+
+@pytree
+class OneProblem(Problems):
+    problem: DualProblem
+    initial: np.ndarray
+    count = 1
+    largest = property(lambda self: len(self.initial))
+    table_shape = property(lambda self: (len(self.initial), 1))
+
+    def build(self, index, size):
+        return jax.tree.map(lambda leaf: jnp.pad(leaf, (0, size - len(leaf))), self.problem), jnp.arange(size)
+
+    def start(self, problem, cells):
+        return jnp.pad(self.initial, (0, len(cells) - len(self.initial)))
+
+
+def solve(solver, X, problem, initial):
+    def run(solver, kernel, X, problems):
+        return driver.solve(solver, kernel, X, problems, True, False)[:2]
+
+    table, reports = in_float64(run, solver(tol=1e-7), kgpu.RBF(0.3), X, OneProblem(problem, initial))
+    assert reports.status == kgpu.Status.CONVERGED
+    return table[:, 0], reports
+
+
+@both_solvers
+@both_sizes
+def test_repeated_rows_give_regression(solver, rows):
+    X = blobs(rows // 2)[0]
+    target, above = np.sin(X[:, 0]), np.arange(rows) % 2
+    row = np.arange(rows, dtype=np.int32) // 2
+    b, reports = solve(
+        solver, X, DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0), np.zeros(rows)
+    )
+    expected = SVR(gamma=0.3, epsilon=0.1, tol=1e-7).fit(X, target).predict(X)
+    assert_close(rbf(X, X[row], 0.3) @ b + reports.level, expected, atol=1e-4)
+
+
+@both_solvers
+@both_sizes
+def test_two_sums_give_the_nu_classifier(solver, rows):
+    X, y = blobs(rows)
+    problem = DualProblem(np.arange(rows, dtype=np.int32), np.zeros(rows), y - 1.0, y + 0.0, sums=2, group=y)
+    b, reports = solve(solver, X, problem, 0.7 * (2.0 * y - 1))
+    margin, intercept = (reports.level - reports.last_level) / 2, (reports.level + reports.last_level) / 2
+    expected = NuSVC(nu=0.7, gamma=0.3, tol=1e-7).fit(X, y).decision_function(X)
+    assert_close((rbf(X, X, 0.3) @ b + intercept) / margin, expected, atol=1e-4)
+
+
+shift_of = jax.jit(find_shift)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(st.integers(0, 2**32), st.sampled_from([1e-6, 1.0, 1e6]), st.sampled_from([1e-3, 1.0, np.inf]))
+def test_the_projection_is_exact(seed, scale, C):
+    random = np.random.default_rng(seed)
+    point, positive = scale * random.normal(size=32).round(1), np.arange(32) < random.integers(2, 31)
+    lower, upper = np.where(positive, 0, -C), np.where(positive, C, 0)
+    lower[0] = upper[0] = 0
+    with float64_scope():
+        shift = float(shift_of(point, lower, upper, np.float64(0), np.float64(10 * scale * random.normal())))
+    root = brentq(lambda s: np.clip(point - s, lower, upper).sum(), -1e8, 1e8, xtol=1e-30, maxiter=500)
+    assert_close(
+        np.clip(point - shift, lower, upper), np.clip(point - root, lower, upper), atol=1e-13 * scale
+    )
+
+
+@pytest.mark.parametrize("memory_mb", [0.01, 17, 512])
+def test_the_row_cache_never_changes_the_answer(memory_mb):
+    """No cache, one that must evict, and one that holds everything."""
+    X, y = blobs(3000, 200)
+    model = kgpu.SVC(kgpu.RBF(0.005), C=10, solver=kgpu.SMO(memory_mb=memory_mb)).fit(X, y)
+    assert true_gap(model, rbf(X, X, 0.005), y, 10) <= 2e-3
+
+
+def test_the_row_cache_is_emptied_between_problems():
+    X, y = blobs(2400, 200, classes=4)
+    cached, plain = (kgpu.SVC(solver=kgpu.SMO(memory_mb=size)).fit(X, y) for size in (512, 0.01))
+    assert_close(cached.pairwise_decisions(X), plain.pairwise_decisions(X), atol=5e-3)
+
+
+def test_projected_gradient_within_a_small_budget():
+    X, y = blobs(600)
+    model = kgpu.SVC(kgpu.RBF(0.3), solver=kgpu.ProjectedGradient(memory_mb=1)).fit(X, y)
+    assert true_gap(model, rbf(X, X, 0.3), y, 1) <= 2e-3
+
+
+@pytest.mark.parametrize(
+    "solver", [kgpu.SMO(memory_mb=64), kgpu.ProjectedGradient(memory_mb=64)], ids=["smo", "pg"]
+)
+def test_memory_follows_the_budget(solver):
+    rows, features = 100_000, 200
+    X, y = jax.ShapeDtypeStruct((rows, features), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
+    fit = jax.jit(lambda X, y: kgpu.SVC(solver=solver).fit(X, y, classes=[0, 1]).decision_function(X))
+    assert fit.lower(X, y).compile().memory_analysis().temp_size_in_bytes < 64 * 2**20 + 8 * (
+        4 * rows * features
+    )
+
+
+@both_sizes
+def test_other_numbers_and_a_few_more_rows_do_not_compile(rows, compilations):
+    X, y = blobs(rows + rows // 20)
+    kgpu.SVC(kgpu.RBF(0.5), C=1.0).fit(X[:rows], y[:rows]).predict(X[:rows])
+    compilations.clear()
+    for C, gamma in (10, None), (np.float32(2**15), 2**-12), (0.01, 10**7):
+        kgpu.SVC(kgpu.RBF(gamma), C=C, solver=kgpu.SMO(tol=1e-4)).fit(X, y, sample_weight=y + 1).predict(X)
+    assert compilations == []
+
+
+def test_the_answer_does_not_depend_on_where_the_driver_pauses(monkeypatch):
+    X, y = blobs(4000, classes=3)
+    whole = kgpu.SVC().fit(X, y)
+    monkeypatch.setattr(driver, "FIRST_STRETCH", 1.0)
+    monkeypatch.setattr(driver, "STRETCH_SECONDS", 0.0)
+    assert_close(kgpu.SVC().fit(X, y).dual_coef, whole.dual_coef)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_ctrl_c_stops_an_endless_fit(classes):
+    X, y = blobs(4000, classes=classes, spread=5)
+    kgpu.SVC(kgpu.Linear()).fit(X, y)
+    threads = threading.active_count()
+    timer = threading.Timer(0.5, _thread.interrupt_main)
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        kgpu.SVC(kgpu.Linear(), C=1e8, solver=kgpu.SMO(max_steps=10**15)).fit(X, y)
+    timer.join()
+    assert threading.active_count() == threads
+
+
+def test_fits_from_several_threads():
+    sets = [blobs(1400, seed=seed) for seed in range(4)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda data: kgpu.SVC(kgpu.RBF(0.3)).fit(*data), sets))
+    for model, (X, y) in zip(models, sets, strict=True):
+        assert true_gap(model, rbf(X, X, 0.3), y, 1) <= 2e-3
+
+
+def test_progress_bar(capsys):
+    kgpu.SVC().fit(*blobs(120))
+    assert capsys.readouterr().err == ""
+    kgpu.SVC().fit(*blobs(120), progress=True)
+    assert "100%" in capsys.readouterr().err
