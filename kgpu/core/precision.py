@@ -112,7 +112,8 @@ def in_float64(function: Callable[..., Tree], *args: Tree) -> Tree:
     Float leaves arrive as float64. A `Double` arrives as one array with all its digits, which is float32
     if that is all it had. With known arguments the call runs at once, on NumPy arrays, even inside `jit`.
     With traced ones the float results come back in the caller's type, but for those wrapped in a `Double`,
-    and `vmap` runs the calls in sequence, so that none waits for the slowest.
+    and `vmap` runs the calls in sequence, so that none waits for the slowest. For derivatives, see
+    `precisely`.
     """
     if not is_traced(args):
         with float64_scope(), jax.core.eval_context():
@@ -124,11 +125,16 @@ def in_float64(function: Callable[..., Tree], *args: Tree) -> Tree:
         known_float = _is_float(leaf) and not is_traced(leaf)
         return Double(np.asarray(leaf, np.float64), dtype) if known_float else leaf
 
+    @jax.custom_jvp
     @jax.custom_batching.sequential_vmap
     def sealed(*args: Tree) -> Tree:
         with float64_scope():
             result = function(*jax.tree.map(_widen, args, is_leaf=_is_double))
             return jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
+
+    @sealed.defjvp
+    def refuse(primals: Tree, tangents: Tree) -> Tree:
+        raise NotImplementedError("kgpu differentiates kernels, but not fits or predictions")
 
     return sealed(*jax.tree.map(carry, args, is_leaf=_is_double))
 
