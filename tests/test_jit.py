@@ -126,3 +126,14 @@ def test_it_lowers_for_cuda_with_full_precision_products(solver, rows):
     assert all("HIGHEST" in line for line in products)
     assert "callback" not in text
     assert "xla_cpu" not in text
+
+
+def test_a_bad_row_or_fit_never_looks_like_a_class():
+    X, y = blobs(120)
+    model, rows = kgpu.SVC().fit(X, y), X[:3] * [[1], [np.inf], [np.nan]]
+    assert list(np.isnan(jax.jit(model.decision_function)(rows))) == [False, True, True]
+    assert list(np.isin(jax.jit(model.predict)(rows), model.classes)) == [True, False, False]
+    failed = jax.jit(lambda sigma: kgpu.SVC(kgpu.RBF.from_sigma(sigma)).fit(X, y))(-1.0)
+    with pytest.raises(ValueError, match="fit failed: invalid input"):
+        failed.predict(X)
+    assert np.isnan(jax.jit(lambda gamma: kgpu.RBF(gamma)(X))(-1.0)).all()

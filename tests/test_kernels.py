@@ -158,3 +158,17 @@ def test_negative_inputs_are_named():
         kgpu.Spline()(data)
     with pytest.raises(ValueError, match="negative values"):
         kgpu.SVC(kgpu.ChiSquared()).fit(data, y)
+
+
+def test_derivatives_in_any_order_with_jit():
+    squared = cdist(X, X, "sqeuclidean")
+    total = jax.jit(lambda gamma: sum([kgpu.RBF(gamma)])(X).sum())
+    assert_close(jax.grad(total)(2.0), (-squared * np.exp(-2 * squared)).sum(), rtol=1e-4)
+    assert_close(jax.hessian(total)(2.0), (squared**2 * np.exp(-2 * squared)).sum(), rtol=1e-4)
+
+    def warped(scale):
+        return kgpu.Warped(kgpu.RBF(), lambda scale, X: scale * X, scale)(X).sum()
+
+    gamma = 1 / (3 * X.var())  # The default is a constant to derivatives.
+    expected = (-2 * gamma * squared * np.exp(-gamma * squared)).sum()
+    assert_close([jax.grad(warped)(1.0), jax.grad(jax.jit(warped))(1.0)], [expected] * 2, rtol=1e-4)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import kgpu
 from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
@@ -154,3 +155,55 @@ def test_global_settings_are_left_alone(x64):
     kgpu.SVC().fit(X, y).predict(X)
     assert jax.config.jax_enable_x64 == x64
     assert jax.config.jax_default_matmul_precision is None
+
+
+@both_sizes
+@pytest.mark.parametrize(("jitter", "apart"), [(1e-3, 400), (1e-7, 1), (0, 1)])
+def test_close_rows_at_a_cusp(rows, jitter, apart):
+    random = np.random.default_rng(0)
+    X = apart * random.normal(size=(rows // 4, 20)).repeat(4, axis=0) + jitter * random.normal(
+        size=(rows, 20)
+    )
+    y, K = random.integers(2, size=rows), np.exp(-cdist(X, X))
+    model = kgpu.SVC(kgpu.Exponential(1.0), C=2**15).fit(X, y)
+    assert true_gap(model, K, y, 2**15) <= 2e-3
+    assert_close(model.decision_function(X), K @ coefficients(model, rows) + model.intercept, atol=1e-3)
+
+
+@both_sizes
+@pytest.mark.parametrize(("gamma", "C"), [(2**-11, 2**15), (0.3, 10)])
+def test_margin_and_objective(rows, gamma, C):
+    X, y = blobs(rows)
+    model = kgpu.SVC(kgpu.RBF(gamma), C=C).fit(X, y)
+    b = coefficients(model, rows)
+    squared_norm = b @ rbf(X, X, gamma) @ b
+    assert_close(model.margin, 2 / squared_norm**0.5, rtol=1e-5)
+    assert_close(jax.jit(lambda model: model.margin)(model), model.margin, rtol=1e-3)
+    assert_close(model.info.objective, abs(b).sum() - squared_norm / 2, rtol=2e-5)
+
+
+def test_margins_of_many_classes():
+    X, y = blobs(1800, classes=3)
+    learner = kgpu.SVC(kgpu.RBF(0.3), solver=kgpu.SMO(1e-6))
+    pairs = [learner.fit(X[y != other], y[y != other]).margin for other in (2, 1, 0)]
+    assert_close(learner.fit(X, y).margin, pairs, rtol=1e-4)
+
+
+@both_solvers
+@both_sizes
+def test_an_indefinite_kernel_has_no_hard_margin(solver, rows):
+    X, y = blobs(rows)
+    with pytest.warns(kgpu.ConvergenceWarning, match="finite C"):
+        model = kgpu.SVC(kgpu.Sigmoid(1.0, -1.0), C=np.inf, solver=solver()).fit(X, y)
+    assert np.isfinite(model.dual_coef).all()
+
+
+def test_strict_jax_modes():
+    X, y = blobs(1400, classes=3)
+    expected = kgpu.SVC().fit(X, y).predict(X)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+    ):
+        assert (kgpu.SVC().fit(X, y).predict(X) == expected).all()

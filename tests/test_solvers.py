@@ -164,3 +164,13 @@ def test_progress_bar(capsys):
     assert capsys.readouterr().err == ""
     kgpu.SVC().fit(*blobs(120), progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kernel", [kgpu.Precomputed(), kgpu.Warped(kgpu.RBF(), lambda _, X: jnp.sin(X))])
+def test_other_kernels_share_programs_too(kernel, compilations):
+    for rows in 100, 105:
+        compilations.clear()
+        X, y = blobs(rows)
+        X = X @ X.T if isinstance(kernel, kgpu.Precomputed) else X
+        kgpu.SVC(kernel).fit(X, y).predict(X)
+    assert compilations == []

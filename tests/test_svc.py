@@ -186,3 +186,17 @@ def test_a_model_owns_its_data_and_pickles():
     assert_close(model.decision_function(new), expected, atol=5e-3)
     assert_close(pickle.loads(pickle.dumps(model)).decision_function(new), model.decision_function(new))
     assert "3 classes" in repr(model)
+
+
+def test_a_model_without_support_vectors():
+    X, y = blobs(120)
+    model = kgpu.SVC(solver=kgpu.SMO(tol=3)).fit(X, y)
+    assert len(model.support) == 0
+    assert_close(model.decision_function(X), np.zeros(120))
+
+
+@pytest.mark.parametrize("classes", [40, 130])
+def test_very_many_classes(classes):
+    X, y = blobs(3 * classes, classes=classes)
+    expected = SVC(tol=1e-7, decision_function_shape="ovo").fit(X, y).decision_function(X[:20])
+    assert_close(kgpu.SVC(solver=TIGHT).fit(X, y).pairwise_decisions(X[:20]), expected, atol=1e-4)

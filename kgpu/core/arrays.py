@@ -53,16 +53,16 @@ def size_class(count: int) -> int:
     return ceil_div(max(count, 1), step) * step
 
 
-def pad_rows(array: Array, size: int) -> Array:
-    """`array` with rows of zeros added to make `size`."""
+def pad_rows(array: Array, *sizes: int) -> Array:
+    """`array` with zeros added to give its leading axes these sizes."""
+    shape = (*sizes, *array.shape[len(sizes) :])
     if is_traced(array):
-        return jnp.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))
-    shape = (size, *array.shape[1:])
+        return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
     if (length := math.prod(shape) * array.dtype.itemsize) < _MAPPED_BYTES:
         padded = np.zeros(shape, array.dtype)
     else:
         padded = np.frombuffer(mmap.mmap(-1, length, access=mmap.ACCESS_COPY), array.dtype).reshape(shape)
-    padded[: len(array)] = array
+    padded[tuple(map(slice, array.shape))] = array
     return padded
 
 

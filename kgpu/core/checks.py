@@ -23,6 +23,10 @@ class Checks:
         elif not np.all(condition):
             raise ValueError(message)
 
+    def or_nan(self, result: Array) -> Array:
+        """`result`, or NaN throughout if a traced condition failed."""
+        return jax.numpy.where(self.passed, result, np.nan) if is_traced(self.passed) else result
+
     def number(
         self,
         name: str,

@@ -52,8 +52,13 @@ class Labels:
         return np.array([index.get(label, -1) for label in distinct.tolist()], np.int32)[inverse]
 
     def name(self, index: Array) -> Array:
-        """The label at each index."""
-        return self.for_jax()[index] if is_traced(index) else self.array[index]
+        """The label at each index. For -1 it is NaN or the extreme integer; booleans have no such value."""
+        if not is_traced(index):
+            return self.array[index]
+        labels = self.for_jax()
+        if labels.dtype.kind == "b":
+            return labels[jnp.maximum(index, 0)]
+        return labels.at[index].get(mode="fill", wrap_negative_indices=False)
 
 
 def as_targets(y: Any, rows: int) -> Array:

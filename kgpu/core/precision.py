@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.arrays import Array, Tree, is_traced, namespace
 
 
 def default_float() -> np.dtype:
@@ -101,8 +101,15 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
-    """Allow float64 in this thread, and give every matrix product its full precision (no TF32)."""
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    """In this thread: allow float64, give every product its full precision (no TF32), and lift the strict
+    modes that a user may have chosen for their own code."""
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
         yield
 
 
@@ -140,13 +147,14 @@ def in_float64(function: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 def _widen(leaf: Any) -> Array:
-    if isinstance(leaf, Double):
-        return leaf.joined()
-    if is_traced(leaf):
-        return cast(leaf, jnp.float64)
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if _is_double(leaf):
+        leaf = leaf.joined()
+    elif _is_float(leaf):
+        leaf = namespace(leaf).asarray(leaf, np.float64)
+    if is_traced(leaf) or (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
         return leaf
-    return np.asarray(leaf, np.float64 if _is_float(leaf) else None)
+    # JAX remembers by identity how it has converted an array, which may have been with x64 off.
+    return np.asarray(leaf).view()
 
 
 def _narrow(leaf: Array, dtype: np.dtype) -> Array:
@@ -157,7 +165,7 @@ def _narrow(leaf: Array, dtype: np.dtype) -> Array:
 def precisely(function: Callable[..., Array], *args: Tree) -> Array:
     """`in_float64(function, *args)` with derivatives, which are taken in the caller's float type."""
     if not is_traced(args):
-        return in_float64(function, *args)
+        return as_result(in_float64(function, *args))
     leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: _is_double(node) and node.is_known)
     moving = [index for index, leaf in enumerate(leaves) if is_traced(leaf)]
 
@@ -167,14 +175,15 @@ def precisely(function: Callable[..., Array], *args: Tree) -> Array:
 
     def plain(*values: Array) -> Array:
         def to_array(leaf: Any) -> Array:
-            return jnp.asarray(leaf.value if _is_double(leaf) else leaf)
+            leaf = leaf.value if _is_double(leaf) else leaf
+            return leaf if is_traced(leaf) or not _is_float(leaf) else np.array(leaf, default_float())
 
         with jax.default_matmul_precision("highest"):
             return function(*jax.tree.map(to_array, assemble(values), is_leaf=_is_double))
 
     @jax.custom_jvp
     def call(*values: Array) -> Array:
-        return in_float64(function, *assemble(values))
+        return as_result(in_float64(function, *assemble(values)))
 
     call.defjvp(lambda values, tangents: (call(*values), jax.jvp(plain, values, tangents)[1]))
     return call(*(leaves[index] for index in moving))

@@ -75,7 +75,7 @@ class Gram:
         """The operator for `X`, padded to its size class. A `small` one never uses float32."""
         count, size = len(X), size_class(len(X))
         if isinstance(kernel, Precomputed):
-            kernel, rows = Lookup(X), np.minimum(np.arange(size, dtype=np.int32), count - 1)
+            kernel, rows = Lookup(pad_rows(X, size, size)), np.arange(size, dtype=np.int32)
         else:
             rows = kernel.warp(pad_rows(X, size))
         features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))

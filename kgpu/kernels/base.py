@@ -12,7 +12,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
-from kgpu.core.precision import Double, as_result, cast, default_float, in_float64, precisely
+from kgpu.core.precision import Double, cast, default_float, in_float64, precisely
 from kgpu.core.pytree import pytree, replace
 
 # Entries of rows x rows x features that a vmapped formula may hold at once: memory against loop overhead.
@@ -135,20 +135,24 @@ class Kernel(abc.ABC):
 
     def __call__(self, X: Any, Z: Any = None) -> jax.Array:
         """The Gram matrix k(X[i], Z[j]). A `gamma` of None takes its value from X."""
-        kernel, X = self._admit(X)
-        Z = X if Z is None else Checks().matrix("Z", Z)
+        checks = Checks()
+        kernel, X = self._admit(X, checks)
+        Z = X if Z is None else checks.matrix("Z", Z)
         if Z.shape[1] != X.shape[1]:
             raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
-        return as_result(precisely(_gram, kernel, X, Z))
+        return checks.or_nan(precisely(_gram, kernel, X, Z))
 
     def diag(self, X: Any) -> jax.Array:
         """The diagonal k(X[i], X[i])."""
-        return as_result(precisely(_diagonal, *self._admit(X)))
-
-    def _admit(self, X: Any) -> tuple[Self, Double]:
         checks = Checks()
+        return checks.or_nan(precisely(_diagonal, *self._admit(X, checks)))
+
+    def _admit(self, X: Any, checks: Checks) -> tuple[Self, Double]:
         X = checks.matrix("X", X)
         return self.resolve(Sample(X.value, np.ones(X.shape[0]), checks)), X
+
+    def __radd__(self, other: Any) -> "Kernel":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # For the built-in `sum`.
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented

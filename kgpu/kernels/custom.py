@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, size_class
 from kgpu.core.checks import Checks
 from kgpu.core.precision import Double, as_result, default_float, in_float64
 from kgpu.core.pytree import pytree, replace, static
@@ -15,7 +15,7 @@ from kgpu.kernels.base import Kernel, Rounding, Sample, Wrapper, resolve_part, w
 
 # How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
 # was computed in low precision.
-ASYMMETRY_LIMIT = 1e-2
+ASYMMETRY_LIMIT = 1e-3
 
 
 @pytree
@@ -52,8 +52,9 @@ class Warped(Wrapper):
     def resolve(self, sample: Sample) -> Self:
         owned = _checked_params(self.fn, self.params, sample.checks)
         params, X = jax.tree.map(constant, (owned, sample.X))
-        features = in_float64(lambda *args: _apply(self.fn, *args), params, Double(X, default_float()))
-        features = features if is_traced(features) else np.asarray(features)
+        padded = Double(pad_rows(X, size_class(len(X))), default_float())
+        features = in_float64(lambda *args: _apply(self.fn, *args), params, padded)
+        features = (features if is_traced(features) else np.asarray(features))[: len(X)]
         sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
         return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
 
@@ -119,9 +120,12 @@ class Lookup(Kernel):
     matrix: Array
 
     def formula(self, x: Array, z: Array) -> Array:
-        # Reading one triangle makes the matrix exactly symmetric, which the solvers rely on.
-        entry = self.matrix.at[jnp.maximum(x, z), jnp.minimum(x, z)]
-        return widest(entry.get(mode="promise_in_bounds", wrap_negative_indices=False))
+        def entry(row: Array, column: Array) -> Array:
+            return widest(
+                self.matrix.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            )
+
+        return (entry(x, z) + entry(z, x)) / 2  # The solvers rely on exact symmetry.
 
 
 def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:

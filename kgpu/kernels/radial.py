@@ -3,6 +3,7 @@
 import abc
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,15 +14,18 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.kernels.base import Kernel, Rounding, Sample, fold
 from kgpu.kernels.dot import inner_products
 
-# A squared distance below this many roundings of the squared norms is a point's distance to itself.
-ZERO_DISTANCE_ULPS = 8
+# At a cusp, a product will not do for distinct rows whose squared distance is below this fraction of their
+# squared norms. A larger value means less error, and more tiles that must subtract instead.
+CLOSE = 1e-6
 
 
 class Points(NamedTuple):
-    """Centred and scaled rows, with their squared norms."""
+    """Centred and scaled rows, with their squared norms. A kernel with a cusp keeps the last two as well."""
 
     coordinates: Array
     squared_norm: Array
+    rows: Array = None
+    fingerprint: Array = None
 
 
 class RadialKernel(Kernel):
@@ -60,18 +64,33 @@ class RadialKernel(Kernel):
 
     def embed(self, rows: Array, anchors: Array) -> Points:
         coordinates = (rows - anchors.mean(axis=0)) * self.weights**0.5
-        return Points(coordinates, (coordinates * coordinates).sum(axis=1))
+        extras = (rows, _fingerprint(rows)) if self.has_cusp else ()
+        return Points(coordinates, (coordinates * coordinates).sum(axis=1), *extras)
 
     def cross(self, A: Points, B: Points) -> Array:
         norms = A.squared_norm[:, None] + B.squared_norm
-        squared = norms - 2 * inner_products(A.coordinates, B.coordinates)
-        if self.has_cusp:
-            noise = ZERO_DISTANCE_ULPS * jnp.finfo(squared.dtype).eps * norms
-            return self.profile(jnp.where(squared > noise, squared, 0))
-        return self.profile(jnp.maximum(squared, 0))
+        squared = jnp.maximum(norms - 2 * inner_products(A.coordinates, B.coordinates), 0)
+        if not self.has_cusp:
+            return self.profile(squared)
+        is_close = squared <= CLOSE * norms
+        is_same = is_close & (A.fingerprint[:, None] == B.fingerprint)
+        return lax.cond(
+            (is_close & ~is_same).any(),
+            jax.checkpoint(lambda: self.pairwise(A.rows, B.rows)),
+            lambda: self.profile(jnp.where(is_same, 0, squared)),
+        )
 
     def rounding(self, features: Points) -> Rounding:
-        return Rounding(self.profile(jnp.zeros_like(features.squared_norm)), 1 + 2 * features.squared_norm)
+        norm = features.squared_norm
+        amplification = jnp.sqrt(lax.stop_gradient(norm) / CLOSE) if self.has_cusp else 2 * norm
+        return Rounding(self.profile(jnp.zeros_like(norm)), 1 + amplification)
+
+
+def _fingerprint(rows: Array) -> Array:
+    """A hash of each row's bits, which tells a row's copies from its near neighbours."""
+    kind = np.dtype(f"u{rows.dtype.itemsize}")
+    odd = np.random.default_rng(0).integers(np.iinfo(kind).max, size=rows.shape[1], dtype=kind) | 1
+    return (lax.bitcast_convert_type(lax.stop_gradient(rows), kind) * odd).sum(axis=1, dtype=kind)
 
 
 def _root(squared: Array) -> Array:
@@ -90,7 +109,7 @@ class RBF(RadialKernel):
     def from_sigma(cls, sigma: Any) -> Self:
         """k(x, z) = exp(-r^2 / (2 sigma^2))."""
         sigma = Checks().number("sigma", sigma, sign="positive", features=np.size(sigma))
-        return cls(1 / (2 * sigma**2))
+        return cls(1 / (2 * sigma * abs(sigma)))  # A traced sigma < 0 must fail the check on gamma.
 
     def resolve(self, sample: Sample) -> Self:
         return replace(self, gamma=sample.gamma(self.gamma))

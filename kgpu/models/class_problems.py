@@ -46,6 +46,13 @@ class Scheme:
     def pairs(self) -> tuple[np.ndarray, ...]:
         return _pairs(self.classes)
 
+    @property
+    def pair_of(self) -> np.ndarray:
+        """The number of the problem for each two classes."""
+        (first, second), pair = self.pairs, np.zeros((self.classes, self.classes), np.int32)
+        pair[first, second] = pair[second, first] = np.arange(len(first))
+        return pair
+
     def by_problem(self, sums: Array) -> Array:
         """From sums of shape (rows, groups, columns) to shape (rows, problems)."""
         if not self.pairwise:
@@ -58,13 +65,20 @@ class Scheme:
         parts = [matrix @ (coef * (group == each)[:, None]) for each in range(self.groups)]
         return self.by_problem(namespace(parts).stack(parts, axis=1))
 
+    def inner_products(self, values: Array, coef: Array, group: Array) -> Array:
+        """Each problem's b times its column of `values`, which has a row for each row of `coef`."""
+        xp = namespace(values)
+        if self.pairwise:
+            others = self.pair_of[~np.eye(self.classes, dtype=bool)].reshape(self.classes, -1)
+            values = xp.take_along_axis(values, xp.asarray(others)[group], axis=1)
+        member = (group == np.arange(self.groups)[:, None]).astype(values.dtype)
+        return self.by_problem((member @ (values * coef))[None])[0]
+
     def votes(self, decisions: Array, present: Array) -> Array:
         """From pairwise decisions to each class's wins, plus its summed confidence squashed into +-1/3."""
-        xp, (first, second) = namespace(decisions), self.pairs
-        pair = np.zeros((self.classes, self.classes), np.int32)
-        pair[first, second] = pair[second, first] = np.arange(len(first))
+        xp = namespace(decisions)
         sign = np.sign(np.arange(self.classes) - np.arange(self.classes)[:, None]) * present
-        own = decisions[:, pair] * sign
+        own = decisions[:, self.pair_of] * sign
         # An exact zero goes to the second class, as in LIBSVM.
         wins = (own > 0).sum(axis=2) + ((own == 0) & (sign < 0)).sum(axis=2)
         confidence = own.sum(axis=2)

@@ -44,7 +44,5 @@ class Classifier(abc.ABC):
         truth = self.labels.find(as_targets(y, len(predicted)))
         weight = checks.weights(sample_weight, len(predicted))
         checks.require(predicted >= 0, "the model gives NaN for X")
-        accuracy = ((predicted == truth) * weight).sum() / weight.sum()
-        if is_traced(accuracy):
-            return namespace(accuracy).where(checks.passed, accuracy, np.nan)
-        return float(accuracy)
+        accuracy = checks.or_nan(((predicted == truth) * weight).sum() / weight.sum())
+        return accuracy if is_traced(accuracy) else float(accuracy)

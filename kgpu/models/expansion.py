@@ -16,12 +16,10 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.gram.precision import Ladder, Precision, evaluate, on_ladder, prepare
 from kgpu.kernels.base import ANCHORS, Kernel
 
-# Points in a tile. Each tile holds points of one group, so a group wastes half of this on average.
-WIDTH = 128
 # New rows in a tile: a few sizes, each a program. The last serves all large inputs.
 HEIGHTS = (8, 256, 2048)
-# The most tiles of points in one call, and the most entries that a call's points or new rows may have.
-SLAB_TILES = 64
+# The most points in one call, and the most entries that a call's points or new rows may have.
+SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
 
 
@@ -69,6 +67,10 @@ class Expansion:
             return in_float64(functools.partial(_map_traced, finish), self, precision, X, args)
         return in_float64(functools.partial(self._map_known, finish), precision, X, args)
 
+    def at_points(self, finish: Any) -> Array:
+        """`map` on the expansion's own points, never in float32."""
+        return replace(self, precision=self.careful).map(self.points, finish)
+
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
         kernel, anchors, slabs = self._on_device
         height = self._height(X)
@@ -96,18 +98,21 @@ class Expansion:
     @functools.cached_property
     def _on_device(self) -> tuple[Kernel, Tree, list[_Slab]]:
         def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
+            if len(points) == 0:
+                points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
             index, weights, tile_group, tiles = _lay_out(coef, group, self.groups)
-            per_slab = int(np.clip(SLAB_ENTRIES // (WIDTH * points.shape[1]), 1, SLAB_TILES))
+            width = _width(self.groups)
+            per_slab = max(1, min(SLAB_ENTRIES // max(points.shape[1], coef.shape[1]), SLAB_POINTS) // width)
 
             def slab(first: int) -> _Slab:
                 last = min(first + per_slab, tiles)
-                part = slice(first * WIDTH, last * WIDTH)
-                rows = kernel.warp(pad_rows(points[index[part]], per_slab * WIDTH))
+                part = slice(first * width, last * width)
+                rows = kernel.warp(pad_rows(points[index[part]], per_slab * width))
                 groups = pad_rows(tile_group[first:last], per_slab)
-                return _Slab(rows, pad_rows(weights[part], per_slab * WIDTH), groups, np.int32(last - first))
+                return _Slab(rows, pad_rows(weights[part], per_slab * width), groups, np.int32(last - first))
 
             slabs = [slab(first) for first in range(0, max(tiles, 1), per_slab)]
-            return jax.device_put((kernel, kernel.warp(_anchors(points, index, tiles)), slabs))
+            return jax.device_put((kernel, kernel.warp(_anchors(points, index, tiles * width)), slabs))
 
         return in_float64(build, self.kernel, self.points, self.coef, self.group)
 
@@ -115,27 +120,33 @@ class Expansion:
         return {name: value for name, value in self.__dict__.items() if name != "_on_device"}
 
 
+def _width(groups: int) -> int:
+    """Points in a tile. Each tile holds points of one group, so a group wastes half a tile on average."""
+    return 128 if groups <= 32 else 32 if groups <= 128 else 8
+
+
 def _lay_out(coef: Array, group: Array, groups: int) -> tuple[Array, Array, Array, Array]:
     """Deal the points with a coefficient into tiles of one group each.
 
     Return each place's point and coefficients, each tile's group, and the number of tiles in use.
     """
-    xp, capacity = namespace(coef, group), ceil_div(len(coef), WIDTH) + groups
+    xp, width = namespace(coef, group), _width(groups)
+    capacity = ceil_div(len(coef), width) + groups
     key = xp.where((coef != 0).any(axis=1), group, groups)
     order = xp.argsort(key, stable=True)
     key, sizes = key[order], count_values(key, groups + 1)
-    tiles = ceil_div(sizes, WIDTH)
+    tiles = ceil_div(sizes, width)
     ends = xp.cumsum(tiles)
-    place = xp.arange(len(coef)) + ((ends - tiles) * WIDTH - (xp.cumsum(sizes) - sizes))[key]
-    place = xp.where(key < groups, place, capacity * WIDTH)
+    place = xp.arange(len(coef)) + ((ends - tiles) * width - (xp.cumsum(sizes) - sizes))[key]
+    place = xp.where(key < groups, place, capacity * width)
     # An empty place repeats a real point, where the kernel is sure to be finite.
-    index = scatter_rows(capacity * WIDTH, place, order - order[0]) + order[0]
+    index = scatter_rows(capacity * width, place, order - order[0]) + order[0]
     tile_group = (xp.arange(capacity)[:, None] >= ends[: groups - 1]).sum(axis=1).astype(np.int32)
-    return index, scatter_rows(capacity * WIDTH, place, xp.asarray(coef)[order]), tile_group, ends[groups - 1]
+    return index, scatter_rows(capacity * width, place, xp.asarray(coef)[order]), tile_group, ends[groups - 1]
 
 
-def _anchors(points: Array, index: Array, tiles: Array) -> Array:
-    return points[index[np.arange(ANCHORS) * (tiles * WIDTH) // ANCHORS]]
+def _anchors(points: Array, index: Array, places: Array) -> Array:
+    return points[index[np.arange(ANCHORS) * places // ANCHORS]]
 
 
 def _map_traced(finish: Any, expansion: Any, precision: Array, X: Array, args: Tree) -> Array:
@@ -143,7 +154,7 @@ def _map_traced(finish: Any, expansion: Any, precision: Array, X: Array, args: T
     kernel, points, height = expansion.kernel, expansion.points, min(expansion._height(X), len(X))
     index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, expansion.groups)
     slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
-    anchors = kernel.warp(_anchors(points, index, tiles))
+    anchors = kernel.warp(_anchors(points, index, tiles * _width(expansion.groups)))
 
     def tile(rows: Array) -> Array:
         sums = _sums(
@@ -188,13 +199,14 @@ def _sums(
     careful: Array,
 ) -> Array:
     """Shape (groups, rows, columns)."""
+    width = _width(groups)
     zeros = jnp.zeros((groups, len(jax.tree.leaves(rows)[0]), slab.coef.shape[1]))
 
     def at(rung: Precision) -> Array:
         left = prepare(kernel, rows, anchors, rung)
 
         def add(tile: Array, sums: Array) -> Array:
-            points, coef = jax.tree.map(lambda leaf: cut(leaf, tile * WIDTH, WIDTH), (slab.rows, slab.coef))
+            points, coef = jax.tree.map(lambda leaf: cut(leaf, tile * width, width), (slab.rows, slab.coef))
             values = evaluate(kernel, left, prepare(kernel, points, anchors, rung), rung)
             coef, group = coef.astype(values.dtype), pick(slab.group, tile)
             # For one column a sum is faster than a product, because it fuses with the kernel's profile.

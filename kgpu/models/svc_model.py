@@ -10,14 +10,15 @@ import numpy as np
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks, check_columns
 from kgpu.core.labels import Labels
-from kgpu.core.precision import Double, as_result, in_float64
+from kgpu.core.precision import Double, as_result, default_float, in_float64
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.gram.precision import Precision
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.classifier import Classifier
 from kgpu.models.expansion import Expansion, map_rows
-from kgpu.solvers.status import Info
+from kgpu.solvers.status import Info, Status
 
 
 @pytree
@@ -37,7 +38,7 @@ class SVCModel(Classifier):
     offsets: Double  # the intercepts
     normals: Double | None  # w, with the linear kernel
     support: Array
-    squared_norms: Array
+    squared_norms: Array  # |w|^2, as the solver had it
     present: Array  # which classes had any weight
     info: Info
     labels: Labels = static()
@@ -71,9 +72,17 @@ class SVCModel(Classifier):
     @property
     def margin(self) -> Array:
         """2 / |w| for each decision function."""
-        xp = namespace(self.squared_norms)
+        self.require_single()
+        expansion, scheme, squared = self.expansion, self.scheme, self.squared_norms
+        if self.normals is not None:
+            squared = (self.normals.value**2).sum(axis=1)
+        elif Precision.NARROW in expansion.ladder and len(self.support):
+            # b'Kb is a small difference of large terms, which the solver's float32 gradient cannot give.
+            values = Double(expansion.at_points(scheme.by_problem), default_float())
+            squared = in_float64(scheme.inner_products, values, expansion.coef, expansion.group)
+        xp = namespace(squared)
         with np.errstate(divide="ignore"):
-            return self._by_function(2 / xp.sqrt(xp.maximum(self.squared_norms, 0)))
+            return self._by_function(2 / xp.sqrt(xp.maximum(squared, 0)))
 
     @property
     def coef(self) -> Array:
@@ -146,7 +155,12 @@ class SVCModel(Classifier):
             )
         else:
             result = expansion.map(matrix, from_sums, *rest)
-        if not is_traced(result) and np.isfinite(self.offsets.value).all() and not np.isfinite(result).all():
+        if is_traced(matrix):  # A row that is not finite spoils only its own result.
+            is_finite = namespace(matrix).isfinite(matrix.value).all(axis=1)
+            result = namespace(matrix).where(is_finite, result.T, np.nan).T
+        elif not is_traced(result) and not np.isfinite(result).all():
+            if self.info.status >= Status.OVERFLOW:
+                raise ValueError(f"this model's fit failed: {self.info.status}")
             raise ValueError(
                 "the kernel overflows on X: its values are far outside those of the training data"
             )

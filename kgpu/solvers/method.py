@@ -60,7 +60,7 @@ class Solver(abc.ABC):
         Checks().number("memory_mb", self.memory_mb, sign="positive")
         steps = self.max_steps
         if steps is not None:
-            steps = checks.number("max_steps", steps, sign="non-negative")
+            steps = checks.number("max_steps", steps, sign="non-negative", infinite=True)
         return replace(self, tol=checks.number("tol", self.tol, sign="positive"), max_steps=steps)
 
     def limits(self, variables: int) -> Limits:

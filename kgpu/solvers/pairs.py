@@ -13,6 +13,9 @@ from kgpu.solvers.problem import DualProblem
 # The least curvature of a step, relative to the diagonal entries. It is what duplicate rows and
 # indefinite kernels get, so their steps are long but finite.
 LEAST_CURVATURE = 1e-15
+# The longest step, in the same units. Without bounds, an indefinite kernel would otherwise overflow
+# before the problem is seen to be unbounded.
+LONGEST_STEP = 1e20
 # Steps between two looks at the gap, each of which costs about a third of a step.
 BURST = 8
 # The time of a step per variable of the block, in units of `Gram.cost`.
@@ -51,15 +54,21 @@ def _walk(
     target: Array,
     limit: Array,
 ) -> _Walk:
+    longest = LONGEST_STEP / (jnp.abs(diagonal).max() + 1e-200)
+
     def burst(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
-        walk = lax.fori_loop(0, BURST, lambda _, walk: _step(block, diagonal, problem, limit, walk), carry[0])
+        walk = lax.fori_loop(
+            0, BURST, lambda _, walk: _step(block, diagonal, problem, longest, limit, walk), carry[0]
+        )
         return walk, (problem.extremes(walk.coef, walk.gradient).gap > target) & (walk.steps < limit)
 
     start = _Walk(coef, gradient, jnp.zeros_like(limit))
     return lax.while_loop(lambda carry: carry[1], burst, (start, limit > 0))[0]
 
 
-def _step(block: Array, diagonal: Array, problem: DualProblem, limit: Array, walk: _Walk) -> _Walk:
+def _step(
+    block: Array, diagonal: Array, problem: DualProblem, longest: Array, limit: Array, walk: _Walk
+) -> _Walk:
     """Raise the variable with the highest gradient, and lower the one that gains most with it."""
     coef, gradient = walk.coef, walk.gradient
     can_rise, can_fall = coef < problem.upper, coef > problem.lower
@@ -79,6 +88,7 @@ def _step(block: Array, diagonal: Array, problem: DualProblem, limit: Array, wal
     # Scalars are picked first and combined after, so that no vector is computed twice.
     top, floor, old_i, old_j = pick(problem.upper, i), pick(problem.lower, j), pick(coef, i), pick(coef, j)
     length = (pick(gradient, i) - pick(gradient, j)) / curvature(pick(diagonal, j), pick(row, j))
+    length = jnp.minimum(length, longest)
     is_step = (length > 0) & (walk.steps < limit)
     if problem.sums == 2:
         is_step &= pick(can_rise, i) & pick(can_fall, j)

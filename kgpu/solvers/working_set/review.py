@@ -19,6 +19,9 @@ SAMPLE_SHARE = 8
 # Variables stay active within this distance of violating, relative to the spread of the linear term, or
 # within half the gap if that is less. A wider band means dearer rounds but fewer epochs.
 BAND = 0.05
+# The mean doubt of the support vectors that a finished fit may keep, in units of tol. Their errors mostly
+# cancel in the objective, and recomputing them all can cost a third of the fit.
+OBJECTIVE_DOUBT = 20.0
 # The rows that will move, as a multiple of the free variables; and of a sample's free variables.
 ROWS_IN_PLAY = 1.5
 ROWS_IN_PLAY_AFTER_SAMPLE = 4.5
@@ -102,7 +105,10 @@ def _doubtful(state: State, verdict: Verdict, doubt: Array) -> tuple[Array, Arra
     problem, coef, gradient = state.epoch.problem, state.coef, state.gradient
     allowed = jnp.maximum(verdict.gap, verdict.target)
     at_worst = problem.violation(coef, gradient, problem.extremes(coef, gradient).middle) + doubt
-    in_norm = (verdict.status == Status.NOT_SEPARABLE) & (coef != 0) & (doubt > 0)
+    # The objective and the test of separability rest on the gradient of every support vector.
+    blur, size = (jnp.abs(coef) * jnp.stack([doubt, jnp.ones_like(doubt)])).sum(axis=1)
+    is_blurred = (blur > OBJECTIVE_DOUBT * verdict.target * size) | (verdict.status == Status.NOT_SEPARABLE)
+    in_norm = is_blurred & ~verdict.running & (coef != 0) & (doubt > 0)
     is_needed = (((at_worst > allowed) & (doubt > allowed / 2)) | in_norm).any()
     # The middle will move a little, so take those that are close as well.
     return is_needed & (verdict.status != Status.OVERFLOW), (at_worst + doubt > -allowed) | in_norm
