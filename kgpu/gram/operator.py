@@ -13,7 +13,7 @@ from kgpu.core.compile import program
 from kgpu.core.loops import cut, paste, steps_to_cover, take, to_front
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.gram.precision import Ladder, Precision, evaluate, ladder_for, on_ladder, prepare
+from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, ladder_for, on_ladder, prepare
 from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel, anchor_index
 from kgpu.kernels.custom import Lookup, Precomputed
 
@@ -21,7 +21,11 @@ from kgpu.kernels.custom import Lookup, Precomputed
 FLOAT32_RANGE = (1e-15, 1e15)
 # Above this amplification of rounding, float32 values have too few digits to be worth a try.
 FLOAT32_AMPLIFICATION = 1e4
+# Rows surveyed at a time.
 SURVEY_ROWS = 512
+# Rows of a stored block read at a time; it divides every size class. A block up to the limit is read whole.
+STORED_ROWS = 32
+DENSE_LIMIT = 256
 
 
 class Tile(NamedTuple):
@@ -109,7 +113,8 @@ class Gram:
 
         def at(rung: Precision) -> Array:
             side = self._side(rows, rung)
-            return evaluate(self.kernel, side, side, rung).astype(jnp.float64)
+            whole = evaluate if rung == Precision.NARROW else evaluate_whole  # A cast cannot be in place.
+            return whole(self.kernel, side, side, rung).astype(jnp.float64)
 
         return on_ladder(self.ladder, precision, at)
 
@@ -158,6 +163,21 @@ class Gram:
         if precision == Precision.NARROW:
             return take(self._surveyed.narrow, rows)
         return prepare(self.kernel, take(self.rows, rows), take(self.rows, self.anchors), precision)
+
+
+def stored_product(block: Array, vector: Array) -> Array:
+    """`block @ vector` for a symmetric block, at a cost that follows the entries that are not zero."""
+    if len(vector) <= DENSE_LIMIT:
+        return block @ vector
+    columns = Columns.of(jnp.arange(len(vector), dtype=jnp.int32), vector)
+
+    def add(chunk: Array, total: Array) -> Array:
+        rows, weights = (cut(part, chunk * STORED_ROWS, STORED_ROWS) for part in columns[:2])
+        return total + weights @ take(block, rows)
+
+    return lax.fori_loop(
+        np.int32(0), steps_to_cover(columns.length, STORED_ROWS), add, jnp.zeros_like(vector)
+    )
 
 
 @program()

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -58,3 +59,12 @@ def evaluate(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Array:
     if precision == Precision.EXACT:
         return kernel.pairwise(A, B)
     return (cast(kernel, jnp.float32) if precision == Precision.NARROW else kernel).cross(A, B)
+
+
+def evaluate_whole(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Array:
+    """`evaluate`, for values that are kept rather than summed at once."""
+    if jax.__version_info__ >= (0, 11) or precision == Precision.EXACT:
+        return evaluate(kernel, A, B, precision)
+    # On jax 0.10 the CPU backend runs the profile without vectors, five times slower, if it can overwrite
+    # the product in place. Reversing the rows, and reversing them back, denies it that.
+    return evaluate(kernel, jax.tree.map(lambda leaf: leaf[::-1], A), B, precision)[::-1]

@@ -78,10 +78,9 @@ class Scheme:
         """From pairwise decisions to each class's wins, plus its summed confidence squashed into +-1/3."""
         xp = namespace(decisions)
         sign = np.sign(np.arange(self.classes) - np.arange(self.classes)[:, None]) * present
-        own = decisions[:, self.pair_of] * sign
         # An exact zero goes to the second class, as in LIBSVM.
-        wins = (own > 0).sum(axis=2) + ((own == 0) & (sign < 0)).sum(axis=2)
-        confidence = own.sum(axis=2)
+        wins = (((decisions > 0)[:, self.pair_of] == (sign > 0)) & (sign != 0)).sum(axis=2, dtype=np.int32)
+        confidence = xp.einsum("rab,ab->ra", decisions[:, self.pair_of], sign.astype(decisions.dtype))
         return wins + confidence / (3 * (xp.abs(confidence) + 1))
 
 

@@ -13,7 +13,7 @@ from kgpu.core.compile import program
 from kgpu.core.loops import cut, paste, pick
 from kgpu.core.precision import Double, default_float, in_float64
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.gram.precision import Ladder, Precision, evaluate, on_ladder, prepare
+from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, on_ladder, prepare
 from kgpu.kernels.base import ANCHORS, Kernel
 
 # New rows in a tile: a few sizes, each a program. The last serves all large inputs.
@@ -87,7 +87,7 @@ class Expansion:
             # The device works on the next tile while NumPy finishes this one.
             parts, running = running, launch(start + height) if start + height < len(X) else []
             sums = functools.reduce(np.add, map(np.asarray, parts))
-            results.append(finish(sums.swapaxes(0, 1)[: len(X) - start], *args))
+            results.append(finish(sums.transpose(2, 0, 1)[: len(X) - start], *args))
         return np.concatenate(results)
 
     def _height(self, X: Array) -> int:
@@ -167,7 +167,7 @@ def _map_traced(finish: Any, expansion: Any, precision: Array, X: Array, args: T
             precision,
             expansion.careful,
         )
-        return finish(sums.swapaxes(0, 1), *args)
+        return finish(sums.transpose(2, 0, 1), *args)
 
     return _in_tiles(tile, X, height)
 
@@ -198,19 +198,22 @@ def _sums(
     precision: Array,
     careful: Array,
 ) -> Array:
-    """Shape (groups, rows, columns)."""
+    """Shape (groups, columns, rows)."""
     width = _width(groups)
-    zeros = jnp.zeros((groups, len(jax.tree.leaves(rows)[0]), slab.coef.shape[1]))
+    zeros = jnp.zeros((groups, slab.coef.shape[1], len(jax.tree.leaves(rows)[0])))
 
     def at(rung: Precision) -> Array:
         left = prepare(kernel, rows, anchors, rung)
 
         def add(tile: Array, sums: Array) -> Array:
             points, coef = jax.tree.map(lambda leaf: cut(leaf, tile * width, width), (slab.rows, slab.coef))
-            values = evaluate(kernel, left, prepare(kernel, points, anchors, rung), rung)
-            coef, group = coef.astype(values.dtype), pick(slab.group, tile)
-            # For one column a sum is faster than a product, because it fuses with the kernel's profile.
-            part = (values * coef[:, 0]).sum(axis=1)[:, None] if coef.shape[1] == 1 else values @ coef
+            right, group = prepare(kernel, points, anchors, rung), pick(slab.group, tile)
+            if coef.shape[1] == 1:  # A sum beats a product here, because it fuses with the kernel's profile.
+                values = evaluate(kernel, left, right, rung)
+                part = (values * coef[:, 0].astype(values.dtype)).sum(axis=1)
+            else:
+                values = evaluate_whole(kernel, right, left, rung)
+                part = coef.T.astype(values.dtype) @ values
             return paste(sums, cut(sums, group, 1) + part, group)
 
         return lax.fori_loop(np.int32(0), slab.tiles, add, zeros)

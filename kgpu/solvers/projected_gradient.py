@@ -10,7 +10,7 @@ from jax import lax
 from kgpu.core.arrays import Array, ceil_div, size_class
 from kgpu.core.loops import steps_to_cover
 from kgpu.core.pytree import pytree, static
-from kgpu.gram.operator import Columns, Gram, Tile
+from kgpu.gram.operator import Columns, Gram, Tile, stored_product
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import DualProblem, Limits, Problems, Verdict, judge, squared_radius
 from kgpu.solvers.projection import find_shift
@@ -153,8 +153,9 @@ class Accelerated(Method):
         return lax.cond(too_long, lambda: refused, lambda: taken)._replace(steps=state.steps + 1)
 
     def _product(self, gram: Gram, problem: DualProblem, workspace: Array, vector: Array) -> Array:
+        """K @ vector. Most variables soon rest on a bound, so only the other columns are visited."""
         if self.is_stored:
-            return workspace @ vector
+            return stored_product(workspace, vector)
         columns = Columns.of(problem.rows, -vector)
         span = (np.int32(0), steps_to_cover(problem.extent, TILE.height))
         return gram.subtract_product(jnp.zeros(self.size), problem.rows, span, columns, TILE, gram.careful)
