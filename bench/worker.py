@@ -59,12 +59,11 @@ def measure(library, name, folder):
     first, model = timed(lambda: default.fit(X, y))
     first_predict, labels = timed(lambda: model.predict(queries))
     peak = peak_megabytes()
-    # A peer compiles nothing, so a long first call is as good as a warm one.
-    is_long = library != "kgpu" and first > PATIENCE
-    warm = min(
-        [first] * is_long
-        + [best_time(lambda each=each: each.fit(X, y)) for each in [default] * (not is_long) + others]
-    )
+    if library == "kgpu":
+        warm = best_time(lambda: default.fit(X, y))
+    else:  # A peer compiles nothing, so its first call counts too, and a long one is not repeated.
+        again = others if first > PATIENCE else [default, *others]
+        warm = min(first, *(best_time(lambda each=each: each.fit(X, y)) for each in again))
     predict = first_predict if first_predict > PATIENCE else best_time(lambda: model.predict(queries))
     if library == "kgpu":
         answer = {"support": model.support, "coef": model.dual_coef, "gamma": model.kernel.gamma}
