@@ -73,12 +73,6 @@ def test_warm_start_under_jit():
     assert steps == 0
 
 
-def test_a_derivative_is_refused_by_name():
-    X, y = blobs(120)
-    with pytest.raises(NotImplementedError, match="not fits or predictions"):
-        jax.grad(lambda C: kgpu.SVC(C=C).fit(X, y).info.objective)(1.0)
-
-
 def test_text_labels_under_jit():
     X, y = blobs(120)
     model = jax.jit(lambda C: kgpu.SVC(C=C).fit(X, np.array(["a", "b"])[y]))(1.0)

@@ -14,7 +14,8 @@ from scipy.optimize import brentq
 from sklearn.svm import SVR, NuSVC
 
 import kgpu
-from kgpu.core.precision import float64_scope, in_float64
+from kgpu.core.precision import float64_scope
+from kgpu.core.seal import in_float64
 from kgpu.core.pytree import pytree
 from kgpu.solvers import driver
 from kgpu.solvers.problem import DualProblem, Problems
@@ -33,13 +34,13 @@ class OneProblem(Problems):
     def build(self, index, size):
         return jax.tree.map(lambda leaf: jnp.pad(leaf, (0, size - len(leaf))), self.problem), jnp.arange(size)
 
-    def start(self, problem, cells):
+    def start(self, index, problem, cells, last):
         return jnp.pad(self.initial, (0, len(cells) - len(self.initial)))
 
 
 def solve(solver, X, problem, initial):
     def run(solver, kernel, X, problems):
-        return driver.solve(solver, kernel, X, problems, True, False)[:2]
+        return driver.solve(solver, kernel, X, problems, True, False, False)[:2]
 
     table, reports = in_float64(run, solver(tol=1e-7), kgpu.RBF(0.3), X, OneProblem(problem, initial))
     assert reports.status == kgpu.Status.CONVERGED

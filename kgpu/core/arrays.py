@@ -24,8 +24,17 @@ _MAPPED_BYTES = 1 << 18
 
 def is_traced(*trees: Tree) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
-    leaves = jax.tree.leaves(trees, is_leaf=lambda node: getattr(node, "is_known", False))
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return bool(tracers(trees))
+
+
+def tracers(tree: Tree) -> list[Array]:
+    """The leaves that are being traced."""
+    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_whole) if isinstance(leaf, jax.core.Tracer)]
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether this is a known `Double`, which flattening would split."""
+    return getattr(node, "is_known", False)
 
 
 def namespace(*trees: Tree) -> ModuleType:
@@ -33,9 +42,11 @@ def namespace(*trees: Tree) -> ModuleType:
     return jnp if is_traced(*trees) else np
 
 
-def constant(value: Array) -> Array:
-    """`value`, hidden from differentiation."""
-    return jax.lax.stop_gradient(value) if is_traced(value) else value
+def constant(tree: Tree) -> Tree:
+    """`tree`, hidden from differentiation."""
+    return jax.tree.map(
+        lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree, is_leaf=_is_whole
+    )
 
 
 def ceil_div(count: Array, step: int) -> Array:
@@ -67,10 +78,10 @@ def pad_rows(array: Array, *sizes: int) -> Array:
 
 
 def scatter_rows(size: int, index: Array, values: Array) -> Array:
-    """`size` rows of zeros with `values` at `index`. Indices past the end are dropped."""
+    """`size` rows of zeros with `values` at `index`. Indices past the end are dropped; others are distinct."""
     shape = (size, *values.shape[1:])
     if is_traced(index, values):
-        return jnp.zeros(shape, values.dtype).at[index].set(values, mode="drop")
+        return jnp.zeros(shape, values.dtype).at[index].set(values, mode="drop", unique_indices=True)
     result, inside = np.zeros(shape, values.dtype), index < size
     result[index[inside]] = values[inside]
     return result

@@ -57,7 +57,7 @@ class Checks:
 
     def matrix(self, name: str, value: Any) -> Double:
         """`value` as a finite matrix of rows by features, in float32 if that loses nothing, else float64."""
-        matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value), default_float())
+        matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value))
         array = matrix.value
         if is_traced(array):
             self.require(namespace(array).isfinite(array), f"{name} must be finite")

@@ -1,24 +1,20 @@
 """Compiling the library's own programs for the machine at hand."""
 
 import functools
-import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from kgpu.core.arrays import is_traced
+from kgpu.core.threads import count_sharers
 
 # These apply to one program each and change no global setting; other backends ignore them. Full-width
 # vectors speed up pair steps on AVX-512. The older code generator, gone after jax 0.10, compiles faster.
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
-
-
-def count_cores() -> int:
-    """The CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -30,9 +26,23 @@ def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
             jax.jit(function, **settings),
         )
 
+        compiling: dict[Any, threading.Lock | None] = {}
+
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            return (nested if is_traced(args) else alone)(*args)
+            if is_traced(args):
+                return nested(*args)
+            if count_sharers() == 1:
+                return alone(*args)
+            # Threads that need the same program wait for the first, rather than each compile it.
+            leaves, structure = jax.tree.flatten(args)
+            key = structure, *((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf for leaf in leaves)
+            if lock := compiling.setdefault(key, threading.Lock()):
+                with lock:
+                    if compiling[key]:
+                        result, compiling[key] = alone(*args), None
+                        return result
+            return alone(*args)
 
         return call
 

@@ -1,19 +1,14 @@
-"""Float64 arithmetic for callers who may have `jax_enable_x64` off.
-
-Float64 exists only inside `in_float64`. Whatever crosses that border under a transformation has the
-caller's float type, and arrays that need more digits cross it as a `Double`.
-"""
+"""Float64 arrays for callers who may have `jax_enable_x64` off. `seal.in_float64` computes with them."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced, namespace
+from kgpu.core.arrays import Array, Tree, is_traced
 
 
 def default_float() -> np.dtype:
@@ -28,27 +23,25 @@ class Double:
     One made from NumPy keeps the array as it is, and splits it only if it is flattened.
     """
 
-    def __init__(self, value: Array, dtype: np.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, value: Array) -> None:
         self._known = None if is_traced(value) else np.asarray(value)
-        if self._known is None:
-            self._parts = self._split(value)
+        self._parts: Any = (value, None) if self._known is None else None
 
-    @functools.cached_property
-    def _parts(self) -> tuple[Array, Array]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return self._split(self._known)
-
-    def _split(self, value: Array) -> tuple[Array, Array]:
-        if value.dtype.itemsize <= self._dtype.itemsize:
-            return value, None
+    @classmethod
+    def split(cls, value: Array, dtype: np.dtype) -> "Double":
+        """`value` as leaves of `dtype`."""
+        if value.dtype.itemsize <= dtype.itemsize:
+            return cls.tree_unflatten(None, (value, None))
         if is_traced(value):
             # A compiler may skip a cast down and back up; it may not skip this.
             rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=23)
             low = jnp.where(jnp.isfinite(rounded), value - rounded, 0)
-            return rounded.astype(self._dtype), low.astype(self._dtype)
-        high = value.astype(self._dtype)
-        return high, np.where(np.isfinite(high), value - high, 0).astype(self._dtype)
+            return cls.tree_unflatten(None, (rounded.astype(dtype), low.astype(dtype)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            high = value.astype(dtype)
+            return cls.tree_unflatten(
+                None, (high, np.where(np.isfinite(high), value - high, 0).astype(dtype))
+            )
 
     @property
     def is_known(self) -> bool:
@@ -74,6 +67,11 @@ class Double:
         return high if low is None else high.astype(np.float64) + low
 
     def tree_flatten(self) -> tuple[tuple[Array, Array], None]:
+        if self._known is None:
+            return self._parts, None
+        if (dtype := default_float()).itemsize >= self._known.itemsize:
+            return (self._known, None), None
+        self._parts = self._parts or self.split(self._known, dtype)._parts
         return self._parts, None
 
     @classmethod
@@ -86,17 +84,17 @@ class Double:
         return f"Double(shape={self.shape})"
 
 
-def _is_double(node: Any) -> bool:
+def is_double(node: Any) -> bool:
     return isinstance(node, Double)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
     """`tree` with its float leaves in `dtype`."""
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if _is_float(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
 @contextlib.contextmanager
@@ -111,82 +109,6 @@ def float64_scope() -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
-
-
-def in_float64(function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Call `function` where float64 is allowed.
-
-    Float leaves arrive as float64. A `Double` arrives as one array with all its digits, which is float32
-    if that is all it had. With known arguments the call runs at once, on NumPy arrays, even inside `jit`.
-    With traced ones the float results come back in the caller's type, but for those wrapped in a `Double`,
-    and `vmap` runs the calls in sequence, so that none waits for the slowest. For derivatives, see
-    `precisely`.
-    """
-    if not is_traced(args):
-        with float64_scope(), jax.core.eval_context():
-            return function(*jax.tree.map(_widen, args, is_leaf=_is_double))
-
-    dtype = default_float()
-
-    def carry(leaf: Any) -> Any:
-        known_float = _is_float(leaf) and not is_traced(leaf)
-        return Double(np.asarray(leaf, np.float64), dtype) if known_float else leaf
-
-    @jax.custom_jvp
-    @jax.custom_batching.sequential_vmap
-    def sealed(*args: Tree) -> Tree:
-        with float64_scope():
-            result = function(*jax.tree.map(_widen, args, is_leaf=_is_double))
-            return jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
-
-    @sealed.defjvp
-    def refuse(primals: Tree, tangents: Tree) -> Tree:
-        raise NotImplementedError("kgpu differentiates kernels, but not fits or predictions")
-
-    return sealed(*jax.tree.map(carry, args, is_leaf=_is_double))
-
-
-def _widen(leaf: Any) -> Array:
-    if _is_double(leaf):
-        leaf = leaf.joined()
-    elif _is_float(leaf):
-        leaf = namespace(leaf).asarray(leaf, np.float64)
-    if is_traced(leaf) or (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
-        return leaf
-    # JAX remembers by identity how it has converted an array, which may have been with x64 off.
-    return np.asarray(leaf).view()
-
-
-def _narrow(leaf: Array, dtype: np.dtype) -> Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(jnp.int32) if leaf.dtype == jnp.int64 else cast(leaf, dtype)
-
-
-def precisely(function: Callable[..., Array], *args: Tree) -> Array:
-    """`in_float64(function, *args)` with derivatives, which are taken in the caller's float type."""
-    if not is_traced(args):
-        return as_result(in_float64(function, *args))
-    leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: _is_double(node) and node.is_known)
-    moving = [index for index, leaf in enumerate(leaves) if is_traced(leaf)]
-
-    def assemble(values: tuple[Array, ...]) -> Tree:
-        merged = dict(enumerate(leaves)) | dict(zip(moving, values, strict=True))
-        return jax.tree.unflatten(structure, merged.values())
-
-    def plain(*values: Array) -> Array:
-        def to_array(leaf: Any) -> Array:
-            leaf = leaf.value if _is_double(leaf) else leaf
-            return leaf if is_traced(leaf) or not _is_float(leaf) else np.array(leaf, default_float())
-
-        with jax.default_matmul_precision("highest"):
-            return function(*jax.tree.map(to_array, assemble(values), is_leaf=_is_double))
-
-    @jax.custom_jvp
-    def call(*values: Array) -> Array:
-        return as_result(in_float64(function, *assemble(values)))
-
-    call.defjvp(lambda values, tangents: (call(*values), jax.jvp(plain, values, tangents)[1]))
-    return call(*(leaves[index] for index in moving))
 
 
 def as_result(array: Array) -> jax.Array:

@@ -1,8 +1,9 @@
 """The progress bar of long work."""
 
 import sys
+import threading
 import time
-from typing import Any
+from typing import Any, Self
 
 # Seconds of work after which `progress=None` shows a bar.
 PATIENCE = 2.0
@@ -18,17 +19,26 @@ class Progress:
         self._label = label
         self._keep = bool(show)
         self._bar: Any = None
+        self._lock = threading.Lock()
 
-    def update(self, fraction: float) -> None:
+    def update(self, fraction: float, note: str = "") -> None:
+        """Any thread may call this."""
         if not self._wanted or time.monotonic() < self._due:
             return
-        if self._bar is None:
-            from tqdm.auto import tqdm
+        with self._lock:
+            if self._bar is None:
+                from tqdm.auto import tqdm
 
-            layout = "{l_bar}{bar}| {elapsed}"
-            self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout)
-        self._bar.update(max(0, int(100 * fraction) - self._bar.n))
+                layout = "{l_bar}{bar}| {elapsed}{postfix}"
+                self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout)
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(max(0, int(100 * fraction) - self._bar.n))
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *details: Any) -> None:
+        if error is None and (self._bar is not None or self._keep):
+            self.update(1.0)
         if self._bar is not None:
             self._bar.close()

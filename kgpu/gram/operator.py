@@ -1,19 +1,30 @@
 """Blocks and products of the training rows' kernel matrix, recomputed in tiles."""
 
+import functools
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array, Tree, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, constant, pad_rows, size_class
 from kgpu.core.compile import program
 from kgpu.core.loops import cut, paste, steps_to_cover, take, to_front
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, ladder_for, on_ladder, prepare
+from kgpu.core.tiles import Window, tile_sum
+from kgpu.gram.precision import (
+    Ladder,
+    Precision,
+    evaluate,
+    evaluate_whole,
+    ladder_for,
+    on_ladder,
+    prepare,
+    tile_product,
+)
 from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel, anchor_index
 from kgpu.kernels.custom import Lookup, Precomputed
 
@@ -26,6 +37,8 @@ SURVEY_ROWS = 512
 # Rows of a stored block read at a time; it divides every size class. A block up to the limit is read whole.
 STORED_ROWS = 32
 DENSE_LIMIT = 256
+# The side of a tile of `Gram.product`. Its derivative holds several at once.
+PRODUCT_TILE = 256
 
 
 class Tile(NamedTuple):
@@ -47,6 +60,12 @@ class Columns(NamedTuple):
         """The entries of `weights` that are not zero."""
         order, length = to_front(weights != 0)
         return cls(take(rows, order), take(weights, order), length)
+
+    @classmethod
+    def at(cls, rows: Array, weights: Array, used: Array) -> Self:
+        """The entries that are `used`, even if zero: they may have a derivative."""
+        order, length = to_front(used)
+        return cls(take(rows, order), take(jnp.where(used, weights, 0), order), length)
 
 
 class Survey(NamedTuple):
@@ -86,9 +105,12 @@ class Gram:
         ladder = ladder_for(kernel, features, small)
         return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, features)
 
+    def without_float32(self) -> Self:
+        return replace(self, ladder=tuple(rung for rung in self.ladder if rung != Precision.NARROW))
+
     def surveyed(self) -> Self:
         """This operator with its survey, which everything below needs."""
-        return self if self.survey is not None else replace(self, survey=_survey(self))
+        return self if self.survey is not None else replace(self, survey=_survey(constant(self)))
 
     @property
     def cost(self) -> float:
@@ -108,13 +130,14 @@ class Gram:
         """`noise` and `reach` of `rows`: entry (i, j) is rounded by about eps * noise[i] * reach[j]."""
         return take((self._surveyed.noise, self._surveyed.reach), rows)
 
-    def block(self, rows: Array, precision: Array) -> Array:
-        """K[rows][:, rows], as float64."""
+    def block(self, rows: Array, precision: Array, columns: Array = None) -> Array:
+        """K[rows][:, columns], as float64. By default the columns are the rows."""
 
         def at(rung: Precision) -> Array:
             side = self._side(rows, rung)
             whole = evaluate if rung == Precision.NARROW else evaluate_whole  # A cast cannot be in place.
-            return whole(self.kernel, side, side, rung).astype(jnp.float64)
+            other = side if columns is None else self._side(columns, rung)
+            return whole(self.kernel, side, other, rung).astype(jnp.float64)
 
         return on_ladder(self.ladder, precision, at)
 
@@ -153,6 +176,29 @@ class Gram:
             return paste(out, on_ladder(self.ladder, precision, at), start)
 
         return lax.fori_loop(*span, update, out)
+
+    def product(self, rows: Array, count: Array, vector: Columns) -> Array:
+        """`K[rows] @ vector`, in the careful precision and with derivatives. Only the first `count` are set."""
+        if isinstance(self.kernel, Lookup):  # By tiles, each would have a cotangent as large as the matrix.
+            matrix = self.kernel.matrix.astype(jnp.float64)
+            dense = jnp.zeros(len(matrix)).at[vector.rows].add(vector.weights)
+            return take(matrix @ dense + dense @ matrix, rows) / 2
+        tile = Tile(min(len(rows), PRODUCT_TILE), min(len(vector.rows), PRODUCT_TILE))
+        across = steps_to_cover(vector.length, tile.width)
+        tiles = across * steps_to_cover(jnp.asarray(count, jnp.int32), tile.height)
+
+        def locate(guide: tuple[Array, Array, Array], index: Array) -> tuple[Any, ...]:
+            rows, columns, across = guide
+            down = Window(lax.div(index, across) * tile.height, tile.height)
+            along = Window(lax.rem(index, across) * tile.width, tile.width)
+            return None, cut(rows, *down), cut(columns, *along), along, down
+
+        def at(rung: Precision) -> Array:
+            shared = self.kernel, constant(take(self.rows, self.anchors))
+            parts, guide = (shared, self.rows, self.rows, vector.weights), (rows, vector.rows, across)
+            return tile_sum(functools.partial(tile_product, rung), parts, locate, guide, tiles, rows.shape)
+
+        return on_ladder(self.ladder, self.careful, at)
 
     @property
     def _surveyed(self) -> Survey:

@@ -68,3 +68,13 @@ def evaluate_whole(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Ar
     # On jax 0.10 the CPU backend runs the profile without vectors, five times slower, if it can overwrite
     # the product in place. Reversing the rows, and reversing them back, denies it that.
     return evaluate(kernel, jax.tree.map(lambda leaf: leaf[::-1], A), B, precision)[::-1]
+
+
+def tile_product(
+    precision: Precision, shared: tuple[Kernel, Tree], A: Tree, B: Tree, weights: Array
+) -> Array:
+    """K(A, B) @ weights, for a kernel and its anchors, in a form whose derivatives are quick."""
+    kernel, anchors = shared
+    return (
+        evaluate(kernel, *(prepare(kernel, rows, anchors, precision) for rows in (A, B)), precision) @ weights
+    )

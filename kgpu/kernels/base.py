@@ -12,8 +12,9 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
-from kgpu.core.precision import Double, cast, default_float, in_float64, precisely
+from kgpu.core.precision import Double, as_result, cast
 from kgpu.core.pytree import pytree, replace
+from kgpu.core.seal import in_float64
 
 # Entries of rows x rows x features that a vmapped formula may hold at once: memory against loop overhead.
 FORMULA_ENTRIES = 1 << 21
@@ -44,7 +45,7 @@ class Sample(NamedTuple):
     def gamma(self, gamma: Any, power: float = 1.0, divisor: float = 1.0) -> Array:
         """`gamma`, checked. None is (s / divisor)^power, with s = 1 / (features x variance)."""
         if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
-            X, weight = Double(constant(self.X), default_float()), constant(self.weight)
+            X, weight = Double(constant(self.X)), constant(self.weight)
             variance = in_float64(_variance, X, weight)
             xp = namespace(variance)
             self.checks.require(xp.isfinite(variance), "the variance of X overflows: scale the data")
@@ -140,12 +141,12 @@ class Kernel(abc.ABC):
         Z = X if Z is None else checks.matrix("Z", Z)
         if Z.shape[1] != X.shape[1]:
             raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
-        return checks.or_nan(precisely(_gram, kernel, X, Z))
+        return checks.or_nan(as_result(in_float64(_gram, kernel, X, Z)))
 
     def diag(self, X: Any) -> jax.Array:
         """The diagonal k(X[i], X[i])."""
         checks = Checks()
-        return checks.or_nan(precisely(_diagonal, *self._admit(X, checks)))
+        return checks.or_nan(as_result(in_float64(_diagonal, *self._admit(X, checks))))
 
     def _admit(self, X: Any, checks: Checks) -> tuple[Self, Double]:
         X = checks.matrix("X", X)
@@ -182,8 +183,13 @@ def anchor_index(count: int) -> np.ndarray:
 
 
 def widest(tree: Tree) -> Tree:
-    """`tree` in float64 where that is allowed, and in float32 where derivatives are taken without it."""
-    return cast(tree, jnp.result_type(float))
+    """`tree` in float64."""
+    return cast(tree, jnp.float64)
+
+
+def root_of_weights(weights: Array) -> Array:
+    """The square root. At zero it is tiny instead, so that products of two have the right derivative."""
+    return jnp.where(weights == 0, weights + 1e-200, weights) ** 0.5
 
 
 @jax.jit

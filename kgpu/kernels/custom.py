@@ -9,8 +9,9 @@ import numpy as np
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, size_class
 from kgpu.core.checks import Checks
-from kgpu.core.precision import Double, as_result, default_float, in_float64
+from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.seal import in_float64
 from kgpu.kernels.base import Kernel, Rounding, Sample, Wrapper, resolve_part, widest
 
 # How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
@@ -51,9 +52,9 @@ class Warped(Wrapper):
 
     def resolve(self, sample: Sample) -> Self:
         owned = _checked_params(self.fn, self.params, sample.checks)
-        params, X = jax.tree.map(constant, (owned, sample.X))
-        padded = Double(pad_rows(X, size_class(len(X))), default_float())
-        features = in_float64(lambda *args: _apply(self.fn, *args), params, padded)
+        params, X = constant((owned, sample.X))
+        padded = Double(pad_rows(X, size_class(len(X))))
+        features = in_float64(_apply, self.fn, params, padded)
         features = (features if is_traced(features) else np.asarray(features))[: len(X)]
         sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
         return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))

@@ -9,7 +9,7 @@ from jax import lax
 from kgpu.core.arrays import Array
 from kgpu.core.checks import check_integer
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.kernels.base import Kernel, Rounding, Sample
+from kgpu.kernels.base import Kernel, Rounding, Sample, root_of_weights
 
 
 def inner_products(A: Array, B: Array) -> Array:
@@ -43,7 +43,7 @@ class DotProductKernel(Kernel):
         return self.profile(jnp.dot(self.weights * x, z, precision=lax.Precision.HIGHEST))
 
     def embed(self, rows: Array, anchors: Array) -> Array:
-        return rows * self.weights**0.5
+        return rows * root_of_weights(self.weights)
 
     def cross(self, A: Array, B: Array) -> Array:
         return self.profile(inner_products(A, B))

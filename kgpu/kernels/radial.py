@@ -11,7 +11,7 @@ from jax import lax
 from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.kernels.base import Kernel, Rounding, Sample, fold
+from kgpu.kernels.base import Kernel, Rounding, Sample, fold, root_of_weights
 from kgpu.kernels.dot import inner_products
 
 # At a cusp, a product will not do for distinct rows whose squared distance is below this fraction of their
@@ -63,7 +63,7 @@ class RadialKernel(Kernel):
         )
 
     def embed(self, rows: Array, anchors: Array) -> Points:
-        coordinates = (rows - anchors.mean(axis=0)) * self.weights**0.5
+        coordinates = (rows - anchors.mean(axis=0)) * root_of_weights(self.weights)
         extras = (rows, _fingerprint(rows)) if self.has_cusp else ()
         return Points(coordinates, (coordinates * coordinates).sum(axis=1), *extras)
 

@@ -11,10 +11,10 @@ from jax import lax
 from kgpu.core.arrays import Array, count_values, is_traced, namespace, pad_rows, size_class
 from kgpu.core.loops import pick, take
 from kgpu.core.pytree import pytree, static
-from kgpu.solvers.problem import DualProblem, Problems
+from kgpu.solvers.problem import SNAP, DualProblem, Problems
 
-# A warm start this close to a bound, relatively, is on it; a sum this close to zero is zero.
-SNAP = 1e-12
+# A warm start is scaled up to a larger C if this share of its support vectors was at the old one.
+BOUND_SHARE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +89,18 @@ def _pairs(classes: int) -> tuple[np.ndarray, ...]:
     return tuple(index.astype(np.int32) for index in np.triu_indices(classes, 1))
 
 
+@functools.lru_cache(maxsize=2)
+def _shuffled(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows).astype(np.int32)
+
+
 @pytree
 class ClassProblems(Problems):
     """The problems of C-SVC: p = y, and b = alpha y between 0 and y times the row's cost."""
 
     label: Array
     cost: Array
-    members: Array  # row numbers: shuffled, then sorted by group
+    members: Array  # row numbers: shuffled, then sorted by group, with those left out last
     offsets: Array  # where each group begins in `members`, and where the last one ends
     initial: Array  # the table of a warm start, or None
     scheme: Scheme = static()
@@ -104,14 +109,22 @@ class ClassProblems(Problems):
 
     @classmethod
     def of(
-        cls, scheme: Scheme, label: Array, cost: Array, initial: Array, sums: int, variables: int
+        cls,
+        scheme: Scheme,
+        label: Array,
+        cost: Array,
+        included: Array,
+        initial: Array,
+        sums: int,
+        variables: int,
     ) -> "ClassProblems":
         xp, rows = namespace(label), len(label)
-        members = np.random.default_rng(0).permutation(rows).astype(np.int32)
-        group = label if scheme.pairwise else np.zeros(rows, np.int32)
-        if scheme.pairwise:
-            members = xp.asarray(members)[xp.argsort(label[members], stable=True)]
-        sizes = count_values(group, scheme.groups)
+        members = _shuffled(rows)
+        group = xp.where(included, label * scheme.pairwise, scheme.groups).astype(
+            np.min_scalar_type(scheme.groups)
+        )
+        members = xp.asarray(members)[xp.argsort(group[members], stable=True)]
+        sizes = count_values(group, scheme.groups + 1)[:-1]
         offsets = xp.concatenate([xp.zeros(1, sizes.dtype), xp.cumsum(sizes)]).astype(np.int32)
         padded = jax.tree.map(
             lambda array: pad_rows(array, size_class(rows)), (label, cost, members, initial)
@@ -155,7 +168,10 @@ class ClassProblems(Problems):
         else:
             total, member, column = self.offsets[1], position, index
         real = position < total
-        rows = take(self.members, jnp.where(real, member, jnp.minimum(member[0], self.offsets[-1] - 1)))
+        rows = take(
+            self.members,
+            jnp.where(real, member, jnp.clip(member[0], 0, jnp.maximum(self.offsets[-1] - 1, 0))),
+        )
         if not self.scheme.pairwise:
             positive = take(self.label, rows) == index + (self.scheme.classes == 2)
 
@@ -165,14 +181,20 @@ class ClassProblems(Problems):
         cells = jnp.where(real, rows.astype(jnp.int64) * width + column, height * width)
         return DualProblem(rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, self.sums), cells
 
-    def start(self, problem: DualProblem, cells: Array) -> Array:
-        """The warm start, made feasible by shrinking only, so that its zeros stay zeros."""
-        if self.initial is None:
+    def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
+        """The warm start, made feasible by scaling only, so that its zeros stay zeros."""
+        if self.initial is not None:
+            last = take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
+        if last is None:
             return jnp.zeros(len(cells))
         cost, sign = problem.upper - problem.lower, problem.linear
-        alpha = sign * take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
-        alpha = jnp.where((alpha > 0) & (alpha < jnp.inf) & (cost > 0), alpha, 0)
-        alpha = alpha * jnp.where(alpha > cost, cost / alpha, 1).min()
+        alpha = jnp.where((sign * last > 0) & (sign * last < jnp.inf) & (cost > 0), sign * last, 0)
+        room = jnp.where(alpha > 0, cost / alpha, jnp.inf)
+        least = room.min()
+        was_bound = (
+            (room <= least * (1 + SNAP)).sum() >= jnp.maximum(BOUND_SHARE * (alpha > 0).sum(), 3)
+        ) & (least < jnp.inf)
+        alpha = alpha * jnp.where(was_bound, least, jnp.minimum(least, 1))
         alpha = jnp.where(alpha >= cost * (1 - SNAP), cost, alpha)
         if self.sums:
             plus, minus = jnp.where(sign > 0, alpha, 0).sum(), jnp.where(sign < 0, alpha, 0).sum()

@@ -8,12 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array, Tree, ceil_div, count_values, is_traced, namespace, pad_rows, scatter_rows
+from kgpu.core.arrays import (
+    Array,
+    Tree,
+    ceil_div,
+    constant,
+    count_values,
+    is_traced,
+    namespace,
+    pad_rows,
+    scatter_rows,
+)
 from kgpu.core.compile import program
+from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.loops import cut, paste, pick
-from kgpu.core.precision import Double, default_float, in_float64
+from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, on_ladder, prepare
+from kgpu.core.seal import in_float64
+from kgpu.core.tiles import Window, tile_sum
+from kgpu.gram.operator import PRODUCT_TILE
+from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, on_ladder, prepare, tile_product
 from kgpu.kernels.base import ANCHORS, Kernel
 
 # New rows in a tile: a few sizes, each a program. The last serves all large inputs.
@@ -39,6 +53,7 @@ class Expansion:
     Attributes:
         coef: a row per point.
         group: each point's group. One-vs-one models group by class; all others have one group.
+        dormant: None, or the points whose coefficients are zero but have a derivative.
         precision: the `Precision` that keeps rounding within the fit's tolerance.
         careful: the `Precision` to use where that one overflows, or where x64 is on.
     """
@@ -47,6 +62,7 @@ class Expansion:
     points: Double
     coef: Double
     group: Array
+    dormant: Array
     precision: Array
     careful: Array
     groups: int = static()
@@ -54,22 +70,22 @@ class Expansion:
 
     def subset(self, index: np.ndarray) -> Self:
         """The expansion on some of its points."""
-        points, coef = (Double(part.joined()[index], default_float()) for part in (self.points, self.coef))
-        return replace(self, points=points, coef=coef, group=np.asarray(self.group)[index])
+        points, coef = (Double(part.joined()[index]) for part in (self.points, self.coef))
+        return replace(self, points=points, coef=coef, group=np.asarray(self.group)[index], dormant=None)
 
     def map(self, X: Double, finish: Any, *args: Tree) -> Array:
         """`finish(sums, *args)` for the rows of X, with sums of shape (rows, groups, columns) in float64.
 
-        `finish` sees one tile of rows at a time, in NumPy where values are known.
+        `finish` sees one tile of rows at a time, in NumPy where values are known. It is static.
         """
         precision = self.precision if default_float() == np.float32 else self.careful
         if is_traced(self, X, args):
-            return in_float64(functools.partial(_map_traced, finish), self, precision, X, args)
-        return in_float64(functools.partial(self._map_known, finish), precision, X, args)
+            return in_float64(_map_sealed, X, finish, self, precision, args, rowwise=True)
+        return in_float64(self._map_known, finish, precision, X, args)
 
-    def at_points(self, finish: Any) -> Array:
+    def at_points(self, finish: Any, *args: Tree) -> Array:
         """`map` on the expansion's own points, never in float32."""
-        return replace(self, precision=self.careful).map(self.points, finish)
+        return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
         kernel, anchors, slabs = self._on_device
@@ -100,7 +116,7 @@ class Expansion:
         def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
             if len(points) == 0:
                 points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
-            index, weights, tile_group, tiles = _lay_out(coef, group, self.groups)
+            index, weights, tile_group, tiles = _lay_out(coef, group, self.groups, None)
             width = _width(self.groups)
             per_slab = max(1, min(SLAB_ENTRIES // max(points.shape[1], coef.shape[1]), SLAB_POINTS) // width)
 
@@ -125,14 +141,15 @@ def _width(groups: int) -> int:
     return 128 if groups <= 32 else 32 if groups <= 128 else 8
 
 
-def _lay_out(coef: Array, group: Array, groups: int) -> tuple[Array, Array, Array, Array]:
+def _lay_out(coef: Array, group: Array, groups: int, dormant: Array) -> tuple[Array, Array, Array, Array]:
     """Deal the points with a coefficient into tiles of one group each.
 
     Return each place's point and coefficients, each tile's group, and the number of tiles in use.
     """
     xp, width = namespace(coef, group), _width(groups)
     capacity = ceil_div(len(coef), width) + groups
-    key = xp.where((coef != 0).any(axis=1), group, groups)
+    is_used = (coef != 0).any(axis=1)
+    key = xp.where(is_used if dormant is None else is_used | dormant, group, groups)
     order = xp.argsort(key, stable=True)
     key, sizes = key[order], count_values(key, groups + 1)
     tiles = ceil_div(sizes, width)
@@ -149,30 +166,57 @@ def _anchors(points: Array, index: Array, places: Array) -> Array:
     return points[index[np.arange(ANCHORS) * places // ANCHORS]]
 
 
-def _map_traced(finish: Any, expansion: Any, precision: Array, X: Array, args: Tree) -> Array:
+def _map_sealed(X: Array, finish: Any, expansion: Any, precision: Array, args: Tree) -> Array:
     """`Expansion.map` inside `in_float64`, where each `Double` of the expansion is a plain array."""
-    kernel, points, height = expansion.kernel, expansion.points, min(expansion._height(X), len(X))
-    index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, expansion.groups)
+    if not is_traced(X):
+        return expansion._map_known(finish, precision, X, args)
+    kernel, points, groups = expansion.kernel, expansion.points, expansion.groups
+    index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, groups, expansion.dormant)
     slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
-    anchors = kernel.warp(_anchors(points, index, tiles * _width(expansion.groups)))
+    anchors = constant(kernel.warp(_anchors(points, index, tiles * _width(groups))))
+    smooth = functools.partial(
+        _smooth_sums, groups, tuple(rung for rung in expansion.ladder if rung != Precision.NARROW)
+    )
 
     def tile(rows: Array) -> Array:
-        sums = _sums(
-            expansion.groups,
-            expansion.ladder,
-            kernel,
-            anchors,
-            slab,
-            kernel.warp(rows),
-            precision,
-            expansion.careful,
+        operands = kernel, anchors, slab, kernel.warp(rows)
+        sums = _sums(groups, expansion.ladder, *constant(operands), precision, expansion.careful)
+        return finish(
+            with_derivative_of(smooth, sums.transpose(2, 0, 1), *operands, expansion.careful), *args
         )
-        return finish(sums.transpose(2, 0, 1), *args)
 
-    return _in_tiles(tile, X, height)
+    height = min(expansion._height(X), len(X))
+    return _in_tiles(tile, X, height if height <= PRODUCT_TILE else _even_height(len(X), height))
 
 
-def map_rows(function: Any, X: Array, *args: Tree, width: int) -> Array:
+def _even_height(rows: int, most: int) -> int:
+    """The least multiple of `PRODUCT_TILE` that covers the rows in as few tiles as `most` would."""
+    return ceil_div(ceil_div(rows, ceil_div(rows, most)), PRODUCT_TILE) * PRODUCT_TILE
+
+
+def _smooth_sums(
+    groups: int, ladder: Ladder, kernel: Kernel, anchors: Tree, slab: _Slab, rows: Tree, careful: Array
+) -> Array:
+    """`_sums` in float64 and with derivatives, of shape (rows, groups, columns)."""
+    count, width = len(jax.tree.leaves(rows)[0]), _width(groups)
+    height = min(count, PRODUCT_TILE)
+    down = np.int32(count // height)
+
+    def locate(group: Array, index: Array) -> tuple[Window | None, ...]:
+        tile, first = lax.div(index, down), lax.rem(index, down) * height
+        along = Window(tile * width, width)
+        return None, Window(first, height), along, along, Window(pick(group, tile) * count + first, height)
+
+    def at(rung: Precision) -> Array:
+        parts, shape = ((kernel, anchors), rows, slab.rows, slab.coef), (groups * count, slab.coef.shape[1])
+        return tile_sum(
+            functools.partial(tile_product, rung), parts, locate, slab.group, slab.tiles * down, shape
+        )
+
+    return on_ladder(ladder, careful, at).reshape(groups, count, -1).transpose(1, 0, 2)
+
+
+def map_rows(X: Array, width: int, function: Any, *args: Tree) -> Array:
     """`function(rows, *args)` on tiles of X, for a function that holds `width` numbers per row."""
     height = min(len(X), max(1, SLAB_ENTRIES // 8 // max(width, X.shape[1])))
     return _in_tiles(lambda rows: function(rows, *args), X, height)
@@ -182,7 +226,8 @@ def _in_tiles(function: Any, X: Array, height: int) -> Array:
     if not is_traced(X):
         return np.concatenate([function(X[start : start + height]) for start in range(0, len(X), height)])
     results = lax.map(
-        function, pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1])
+        jax.checkpoint(function),
+        pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1]),
     )
     return results.reshape(-1, *results.shape[2:])[: len(X)]
 

@@ -1,6 +1,5 @@
 """Feature scaling that is learnt with a model and travels with it."""
 
-import functools
 from typing import Any, Self
 
 import jax
@@ -8,8 +7,9 @@ import numpy as np
 
 from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import Checks, check_choice, check_columns, column_names
-from kgpu.core.precision import Double, as_result, default_float, in_float64
+from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.seal import in_float64
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 
@@ -26,8 +26,11 @@ class Scaling:
     start: Double
 
     def apply(self, X: Double) -> Double:
-        dtype = default_float()
-        return in_float64(lambda X, by: Double((X - by.origin) / by.unit + by.start, dtype), X, self)
+        return in_float64(_apply, X, self, rowwise=True)
+
+
+def _apply(X: Array, by: Any) -> Double:
+    return Double((X - by.origin) / by.unit + by.start)
 
 
 @pytree
@@ -58,7 +61,7 @@ class Scaled:
         matrix = checks.matrix("X", X)
         weight = checks.weights(sample_weight, matrix.shape[0])
         interval = kernel.interval if self.method == "range" else None
-        scaling = in_float64(functools.partial(_learn, interval, default_float()), matrix, weight)
+        scaling = in_float64(_learn, interval, matrix, weight)
         init = init.model if isinstance(init, ScaledModel) else init
         model = self.learner.fit(scaling.apply(matrix), y, sample_weight=sample_weight, init=init, **options)
         return ScaledModel(model, scaling, column_names(X))
@@ -68,7 +71,7 @@ class Scaled:
         return getattr(self.learner, "kernel", None)
 
 
-def _learn(interval: tuple[float, float] | None, dtype: np.dtype, X: Array, weight: Array) -> Scaling:
+def _learn(interval: tuple[float, float] | None, X: Array, weight: Array) -> Scaling:
     xp, counts = namespace(X), weight[:, None] > 0
     least, most = xp.where(counts, X, np.inf).min(axis=0), xp.where(counts, X, -np.inf).max(axis=0)
     least, span = least.astype(np.float64), most.astype(np.float64) - least
@@ -78,11 +81,12 @@ def _learn(interval: tuple[float, float] | None, dtype: np.dtype, X: Array, weig
         # Moments of the data mapped onto [0, 1] neither overflow nor lose digits to an offset.
         share, unit_range = weight / weight.sum(), (X - least) / span
         mean = share @ unit_range
-        origin, unit, start = least + mean * span, xp.sqrt(share @ (unit_range - mean) ** 2) * span, 0 * span
+        deviation = xp.sqrt(xp.where(varies, share @ (unit_range - mean) ** 2, 1))
+        origin, unit, start = least + mean * span, deviation * span, 0 * span
     else:
         low, high = interval
         origin, unit, start = least, span / (high - low), xp.where(varies, low, (low + high) / 2)
-    return Scaling(*(Double(part, dtype) for part in (origin, xp.where(varies, unit, 1), start)))
+    return Scaling(*(Double(part) for part in (origin, xp.where(varies, unit, 1), start)))
 
 
 @pytree

@@ -1,28 +1,24 @@
 """The support vector classifier."""
 
-import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgpu.core.arrays import Array, count_values, is_traced, namespace, scatter_rows
+from kgpu.core.arrays import Array, constant, count_values, namespace
 from kgpu.core.checks import Checks, check_choice, column_names
 from kgpu.core.labels import Labels, encode
-from kgpu.core.precision import Double, default_float, in_float64
-from kgpu.core.pytree import pytree, replace, static
-from kgpu.gram.precision import Precision
+from kgpu.core.precision import Double
+from kgpu.core.pytree import pytree, static
 from kgpu.kernels.base import Kernel, Sample
-from kgpu.kernels.custom import Precomputed, resolve_for_fit
+from kgpu.kernels.custom import resolve_for_fit
 from kgpu.kernels.dot import Linear
 from kgpu.kernels.radial import RBF
 from kgpu.models.class_problems import ClassProblems, Scheme
-from kgpu.models.expansion import Expansion
 from kgpu.models.svc_model import SVCModel
-from kgpu.solvers.driver import solve
+from kgpu.models.task import Outcome, Task, fit_task
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
-from kgpu.solvers.status import Info, Status
 
 
 @pytree
@@ -64,36 +60,60 @@ class SVC:
             progress: whether to show a bar. None shows one for long work in a terminal or notebook.
             classes: the possible labels; needed only when y is traced.
         """
+        checks = Checks()
+        task = self._task(_Data.of(X, y, classes, checks), sample_weight, checks)
+        model = fit_task(task, _warm_start(init, task.scheme, len(task.label)), progress)
+        model.info.report()
+        return model
+
+    def _task(
+        self, data: "_Data", sample_weight: Any, checks: Checks, kernel: Kernel | None = None
+    ) -> "_Task":
+        """Check this learner against the data. `kernel` is its own, if that has been resolved already."""
         check_choice("multiclass", self.multiclass, ("ovo", "ovr"))
         check_choice("fit_intercept", self.fit_intercept, (True, False))
         if not isinstance(self.solver, Solver):
             raise TypeError(f"solver must be kgpu.SMO() or kgpu.ProjectedGradient(), but is {self.solver!r}")
-        checks = Checks()
-        matrix = checks.matrix("X", X)
-        rows = matrix.shape[0]
-        labels, label = encode(y, classes, rows, checks)
-        weight = checks.weights(sample_weight, rows)
-        totals = count_values(label, len(labels), weight)
-        learner = replace(
-            self,
-            C=checks.number("C", self.C, sign="positive", infinite=True),
-            class_weight=_class_weights(self.class_weight, labels, totals, checks),
-            solver=self.solver.resolve(checks),
-            kernel=resolve_for_fit(self.kernel, Sample(matrix.value, weight, checks)),
-        )
-        present = totals * learner.class_weight > 0
+        weight = checks.weights(sample_weight, len(data.label))
+        totals = count_values(data.label, len(data.labels), weight)
+        C = checks.number("C", self.C, sign="positive", infinite=True)
+        class_weight = _class_weights(self.class_weight, data.labels, totals, checks)
+        solver = self.solver.resolve(checks)
+        kernel = kernel or resolve_for_fit(self.kernel, Sample(data.X.value, weight, checks))
+        present = totals * class_weight > 0
         checks.require(
             present.sum() >= 2,
             "y has fewer than two classes whose rows have positive sample_weight and class_weight",
         )
-        scheme = Scheme(len(labels), pairwise=self.multiclass == "ovo" and len(labels) > 2)
-        variables = ClassProblems.most_variables(scheme, label)
-        fit = functools.partial(_fit, scheme, labels, variables, default_float(), progress)
-        model = in_float64(
-            fit, learner, matrix, label, weight, present, _warm_start(init, scheme, rows), checks.passed
+        scheme = Scheme(len(data.labels), pairwise=self.multiclass == "ovo" and len(data.labels) > 2)
+        return _Task(
+            kernel=kernel,
+            solver=solver,
+            X=data.X,
+            weight=weight,
+            valid=checks.passed,
+            label=data.label,
+            C=C,
+            class_weight=class_weight,
+            present=present,
+            labels=data.labels,
+            columns=data.columns,
+            scheme=scheme,
+            sums=int(self.fit_intercept),
+            variables=ClassProblems.most_variables(scheme, data.label),
         )
-        model.info.report()
-        return replace(model, columns=column_names(X))
+
+
+class _Data(NamedTuple):
+    X: Double
+    columns: tuple[Any, ...] | None
+    labels: Labels
+    label: Array
+
+    @classmethod
+    def of(cls, X: Any, y: Any, classes: Any, checks: Checks) -> "_Data":
+        matrix = checks.matrix("X", X)
+        return cls(matrix, column_names(X), *encode(y, classes, matrix.shape[0], checks))
 
 
 def _class_weights(class_weight: Any, labels: Labels, totals: Array, checks: Checks) -> Array:
@@ -128,76 +148,59 @@ def _warm_start(init: Any, scheme: Scheme, rows: int) -> tuple[Array, Double] | 
     return init.support, init.expansion.coef
 
 
-def _fit(
-    scheme: Scheme,
-    labels: Labels,
-    variables: int,
-    dtype: np.dtype,
-    progress: bool | None,
-    learner: SVC,
-    X: Array,
-    label: Array,
-    weight: Array,
-    present: Array,
-    warm: tuple[Array, Array] | None,
-    valid: Array,
-) -> SVCModel:
-    """The fit behind the door, in float64. `dtype` is the caller's float type."""
-    xp, kernel = namespace(X), learner.kernel
-    weight = weight * learner.class_weight[label]
-    cost = xp.where(weight > 0, learner.C, 0) * weight
-    initial = None if warm is None else scatter_rows(len(X), warm[0], warm[1].astype(np.float64))
-    problems = ClassProblems.of(scheme, label, cost, initial, int(learner.fit_intercept), variables)
-    # A linear model with an intercept does not depend on the origin, but its rounding does.
-    is_centred = isinstance(kernel, Linear) and learner.fit_intercept
-    origin = weight @ X / weight.sum() if is_centred else 0.0
-    training = X - origin if is_centred else X
-    table, reports, ladder = solve(learner.solver, kernel, training, problems, valid, progress)
+@pytree
+class _Task(Task):
+    kernel: Kernel
+    solver: Solver
+    X: Any
+    weight: Array
+    valid: Array
+    label: Array
+    C: Array
+    class_weight: Array
+    present: Array
+    labels: Labels = static()
+    columns: tuple[Any, ...] | None = static()
+    scheme: Scheme = static()
+    sums: int = static()
+    variables: int = static()
 
-    support = xp.arange(len(X)) if is_traced(X) else np.flatnonzero(table[: len(X)].any(axis=1))
-    coef, group = table[support], label[support] * scheme.pairwise
-    intercept, normals = reports.level, None
-    if isinstance(kernel, Linear):
-        normals = scheme.combine(training[support].T, coef, group).T
-        intercept = intercept - (normals * origin).sum(axis=1)
+    @property
+    def origin(self) -> Array:
+        """A linear model with an intercept does not depend on the origin, but its rounding does."""
+        is_centred = isinstance(self.kernel, Linear) and self.sums
+        return constant(self.weight @ self.X / self.weight.sum()) if is_centred else None
 
-    status = reports.status.max()
-    if is_traced(X):  # The model must survive in the caller's float type.
-        largest, limits = xp.abs(coef).max(), np.finfo(dtype)
-        is_lost = (largest > limits.max) | ((largest > 0) & (largest < limits.tiny / limits.eps**2))
-        status = xp.where(valid, xp.where(is_lost, Status.OVERFLOW, status), Status.INVALID_INPUT)
-    failure = xp.where(status >= Status.OVERFLOW, np.nan, 0.0)
-    steps = xp.minimum(reports.steps.sum(), 2**31 - 1) if is_traced(X) else reports.steps.sum()
-    info = Info(
-        status.astype(np.int32),
-        reports.gap.max() + failure,
-        reports.objective.sum() + failure,
-        steps.astype(np.int64),
-    )
+    @property
+    def training(self) -> Array:
+        return self.X if (origin := self.origin) is None else self.X - origin
 
-    careful = reports.careful.max().astype(np.int32)
-    is_narrow = np.finfo(np.float32).eps * reports.rounding.max() <= learner.solver.tol / 2
-    expansion = Expansion(
-        kernel=kernel,
-        points=Double(X[support, :0] if isinstance(kernel, Precomputed) else X[support], dtype),
-        coef=Double(coef, dtype),
-        group=group.astype(np.int32),
-        precision=xp.where(is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful).astype(
-            np.int32
-        ),
-        careful=careful,
-        groups=scheme.groups,
-        ladder=ladder,
-    )
-    return SVCModel(
-        expansion=expansion,
-        offsets=Double(intercept + failure, dtype),
-        normals=None if normals is None else Double(normals, dtype),
-        support=support,
-        squared_norms=reports.squared_norm + failure,
-        present=present,
-        info=info,
-        labels=labels,
-        scheme=scheme,
-        features=X.shape[1],
-    )
+    def problems(self, initial: Array, included: Array) -> ClassProblems:
+        xp, weight = namespace(self.X), self.weight * self.class_weight[self.label]
+        is_hard = xp.isinf(self.C)  # Apart, so that no derivative meets 0 x inf.
+        cost = xp.where(is_hard & (weight > 0), np.inf, xp.where(is_hard, 0, self.C) * weight)
+        return ClassProblems.of(self.scheme, self.label, cost, included, initial, self.sums, self.variables)
+
+    def model(self, outcome: Outcome) -> SVCModel:
+        group, intercept, normals = (
+            self.label[outcome.support] * self.scheme.pairwise,
+            outcome.reports.level,
+            None,
+        )
+        if isinstance(self.kernel, Linear):
+            origin = 0.0 if self.origin is None else self.origin
+            normals = self.scheme.combine((self.X[outcome.support] - origin).T, outcome.coef, group).T
+            intercept = intercept - (normals * origin).sum(axis=1)
+        return SVCModel(
+            expansion=outcome.expansion(group, self.scheme.groups),
+            offsets=Double(intercept * outcome.failure),
+            normals=None if normals is None else Double(normals),
+            support=outcome.support,
+            squared_norms=outcome.reports.squared_norm * outcome.failure,
+            present=self.present,
+            info=outcome.info,
+            labels=self.labels,
+            scheme=self.scheme,
+            features=self.X.shape[1],
+            columns=self.columns,
+        )

@@ -1,8 +1,7 @@
 """A fitted support vector classifier."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks, check_columns
 from kgpu.core.labels import Labels
-from kgpu.core.precision import Double, as_result, default_float, in_float64
+from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.seal import in_float64
 from kgpu.gram.precision import Precision
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
@@ -78,8 +78,8 @@ class SVCModel(Classifier):
             squared = (self.normals.value**2).sum(axis=1)
         elif Precision.NARROW in expansion.ladder and len(self.support):
             # b'Kb is a small difference of large terms, which the solver's float32 gradient cannot give.
-            values = Double(expansion.at_points(scheme.by_problem), default_float())
-            squared = in_float64(scheme.inner_products, values, expansion.coef, expansion.group)
+            values = Double(expansion.at_points(_by_problem, scheme))
+            squared = in_float64(Scheme.inner_products, scheme, values, expansion.coef, expansion.group)
         xp = namespace(squared)
         with np.errstate(divide="ignore"):
             return self._by_function(2 / xp.sqrt(xp.maximum(squared, 0)))
@@ -102,7 +102,7 @@ class SVCModel(Classifier):
         """Shape (rows, pairs): the decision values behind the votes of a one-vs-one model."""
         if self.scheme.classes > 2 and not self.scheme.pairwise:
             raise ValueError('pairwise_decisions needs multiclass="ovo"')
-        return self._evaluate(X, lambda scheme, decisions, present: decisions)
+        return self._evaluate(X, _unchanged)
 
     def compact(self) -> Self:
         """The same model without the rows whose coefficients are all zero."""
@@ -128,33 +128,15 @@ class SVCModel(Classifier):
         matrix, scheme = Checks().matrix("X", X), self.scheme
         check_columns(X, matrix.shape[1], self.columns, self.features)
 
-        def finish(values: Array, offsets: Array, present: Array) -> Array:
-            return summarise(scheme, values + offsets, present)
-
-        def from_sums(sums: Array, *rest: Array) -> Array:
-            return finish(scheme.by_problem(sums), *rest)
-
-        def from_normals(rows: Array, normals: Array, *rest: Array) -> Array:
-            return finish(rows @ normals.T, *rest)
-
-        def from_gram(rows: Array, support: Array, coef: Array, group: Array, *rest: Array) -> Array:
-            return finish(scheme.combine(rows[:, support], coef, group), *rest)
-
-        rest, expansion = (self.offsets, self.present), self.expansion
-        tiled = functools.partial(map_rows, width=scheme.groups * scheme.columns)
+        ending, expansion = _Ending(scheme, summarise, self.offsets, self.present), self.expansion
+        width = scheme.groups * scheme.columns
         if self.normals is not None:
-            result = in_float64(functools.partial(tiled, from_normals), matrix, self.normals, *rest)
+            result = in_float64(map_rows, matrix, width, _from_normals, self.normals, ending, rowwise=True)
         elif isinstance(self.kernel, Precomputed):
-            result = in_float64(
-                functools.partial(tiled, from_gram),
-                matrix,
-                self.support,
-                expansion.coef,
-                expansion.group,
-                *rest,
-            )
+            terms = self.support, expansion.coef, expansion.group
+            result = in_float64(map_rows, matrix, width, _from_gram, *terms, ending, rowwise=True)
         else:
-            result = expansion.map(matrix, from_sums, *rest)
+            result = expansion.map(matrix, _from_sums, ending)
         if is_traced(matrix):  # A row that is not finite spoils only its own result.
             is_finite = namespace(matrix).isfinite(matrix.value).all(axis=1)
             result = namespace(matrix).where(is_finite, result.T, np.nan).T
@@ -172,6 +154,38 @@ class SVCModel(Classifier):
             f"SVCModel({self.scheme.classes} classes{kind}, {np.shape(self.support)[-1]} support vectors, "
             f"{type(self.kernel).__name__} kernel, {self.info!r})"
         )
+
+
+class _Ending(NamedTuple):
+    """From each problem's kernel sum to the result."""
+
+    scheme: Scheme
+    summarise: Callable[[Scheme, Array, Array], Array]
+    offsets: Any
+    present: Array
+
+    def __call__(self, values: Array) -> Array:
+        return self.summarise(self.scheme, values + self.offsets, self.present)
+
+
+def _by_problem(sums: Array, scheme: Scheme) -> Array:
+    return scheme.by_problem(sums)
+
+
+def _from_sums(sums: Array, ending: _Ending) -> Array:
+    return ending(ending.scheme.by_problem(sums))
+
+
+def _from_normals(rows: Array, normals: Array, ending: _Ending) -> Array:
+    return ending(rows @ normals.T)
+
+
+def _from_gram(rows: Array, support: Array, coef: Array, group: Array, ending: _Ending) -> Array:
+    return ending(ending.scheme.combine(rows[:, support], coef, group))
+
+
+def _unchanged(scheme: Scheme, decisions: Array, present: Array) -> Array:
+    return decisions
 
 
 def _class_scores(scheme: Scheme, decisions: Array, present: Array) -> Array:

@@ -4,10 +4,8 @@ Under a transformation it is a single `lax.while_loop`. Otherwise Python calls t
 of a second at a time, which is what lets a fit show progress, stop on Ctrl-C, and use a thread per core.
 """
 
-import concurrent.futures
 import functools
 import math
-import threading
 import time
 from typing import Any, NamedTuple
 
@@ -17,15 +15,17 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, is_traced
-from kgpu.core.compile import count_cores, program
+from kgpu.core.compile import program
 from kgpu.core.loops import paste, put, when
 from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
+from kgpu.core.threads import count_sharers, count_threads, heed_stop, spread
 from kgpu.gram.operator import Gram
 from kgpu.gram.precision import Ladder
 from kgpu.kernels.base import Kernel
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import Limits, Problems
+from kgpu.solvers.status import Status
 
 # The time between two returns to Python, and the work that the first stretch is allowed to find its pace.
 STRETCH_SECONDS = 0.25
@@ -68,19 +68,29 @@ class _Run(NamedTuple):
     index: Array  # the problem under way
     is_begun: Array
     state: Any
+    workspace: Any  # kept only where problems follow one another
     table: Array  # flattened
     reports: Array  # a row per problem
 
 
 def solve(
-    solver: Solver, kernel: Kernel, X: Array, problems: Problems, valid: Array, progress: bool | None
+    solver: Solver,
+    kernel: Kernel,
+    X: Array,
+    problems: Problems,
+    valid: Array,
+    tight: Array,
+    progress: bool | None,
 ) -> Solutions:
-    """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`."""
+    """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`.
+
+    `tight` says that the solutions will be differentiated.
+    """
     traced = is_traced(solver, kernel, X, problems, valid)
     workers = 1 if traced else _count_workers(problems)
     uses_float32 = solver.uses_float32(problems.largest)
-    job = _Job(Gram.of(kernel, X, small=not uses_float32), problems, solver.limits(problems.largest))
-    method = solver.method(problems, job.gram, workers)
+    job = _Job(Gram.of(kernel, X, small=not uses_float32), problems, solver.limits(problems.largest, tight))
+    method = solver.method(problems, job.gram, workers * count_sharers())
     if traced:
         job = job._replace(gram=job.gram.surveyed())
         run = _advance(method, job, _blank_run(method, job), jnp.where(valid, problems.count, 0), np.inf)[0]
@@ -89,8 +99,12 @@ def solve(
         job = jax.device_put(job)
         # A small problem surveys its rows inside the one program, to save compiling a second.
         job = job._replace(gram=job.gram.surveyed()) if uses_float32 else job
-        table, reports = _supervise(method, job, workers, Progress(progress, "fit"))
-    return Solutions(table.reshape(problems.table_shape), Report(*reports.T), job.gram.ladder)
+        table, reports = _supervise(
+            method, job, problems.count if valid else 0, workers, Progress(progress, "fit")
+        )
+    return Solutions(
+        table.reshape(problems.table_shape), Report(*reports[: problems.count].T), job.gram.ladder
+    )
 
 
 @program(static_argnums=0, donate_argnums=2)
@@ -101,10 +115,23 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
     def visit(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
         run, allowance = carry
         problem, cells = job.problems.build(run.index, method.size)
-        workspace = method.workspace(gram, problem)
+        follows = job.problems.follows(run.index)
+        if run.workspace is None:
+            workspace = method.workspace(gram, problem)
+        else:
+            workspace = when(
+                ~run.is_begun & ~follows, lambda _: method.workspace(gram, problem), run.workspace
+            )
 
         def begin(old: Any) -> Any:
-            return method.init(gram, problem, workspace, job.problems.start(problem, cells), old)
+            last = None
+            if follows is not None:  # A problem that failed must not spoil the next.
+                last = jnp.where(
+                    follows & (old.verdict.status <= Status.IMPRECISE), method.solution(old)[0], 0
+                )
+            return method.init(
+                gram, problem, workspace, job.problems.start(run.index, problem, cells, last), old, follows
+            )
 
         state = when(~run.is_begun, begin, run.state)
         until = allowance + jnp.where(run.is_begun, state.work, 0)
@@ -131,6 +158,7 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
             index=run.index + ~verdict.running,
             is_begun=verdict.running,
             state=state,
+            workspace=None if run.workspace is None else workspace,
             table=put(run.table, cells, coef),
             reports=paste(run.reports, jnp.stack(report)[None], run.index),
         )
@@ -145,50 +173,50 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
 def _state_like(method: Method, job: _Job) -> Any:
     gram = job.gram.surveyed()
     problem, _ = job.problems.build(np.int32(0), method.size)
-    return method.init(gram, problem, method.workspace(gram, problem), problem.linear, None)
+    workspace = method.workspace(gram, problem)
+    state = method.init(gram, problem, workspace, problem.linear, None, None)
+    return state, None if job.problems.follows(np.int32(0)) is None else workspace
 
 
 def _blank_run(method: Method, job: _Job) -> _Run:
     def zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
         return (jnp if is_traced(job) or math.prod(shape) > HOST_ZEROS else np).zeros(shape, dtype)
 
-    state = _state_like.eval_shape(method, job)
+    state, workspace = jax.tree.map(
+        lambda leaf: zeros(leaf.shape, leaf.dtype), _state_like.eval_shape(method, job)
+    )
     return _Run(
         index=np.int32(0),
         is_begun=np.False_,
-        state=jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), state),
+        state=state,
+        workspace=workspace,
         table=zeros((math.prod(job.problems.table_shape),)),
-        reports=zeros((job.problems.count, len(Report._fields))),
+        reports=zeros((job.problems.room, len(Report._fields))),
     )
 
 
 def _count_workers(problems: Problems) -> int:
-    if jax.default_backend() != "cpu" or problems.count * problems.largest < THREADED_VARIABLES:
-        return 1
-    return min(count_cores(), problems.count)
+    separate = problems.count // problems.run
+    return 1 if separate * problems.largest < THREADED_VARIABLES else min(count_threads(), separate)
 
 
-def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
-    """Run `_advance` to the end in `workers` threads, this one among them. Return the table and reports."""
-    count, tol = job.problems.count, float(np.asarray(job.limits.tol))
-    batch = count if workers == 1 else max(1, count // (BATCHES * workers))
-    starts, lock, cancelled = iter(range(0, count, batch)), threading.Lock(), threading.Event()
-    done = [0.0] * workers
-    device = jax.default_device.value
+def _supervise(
+    method: Method, job: _Job, count: int, workers: int, progress: Progress
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run `_advance` over `count` problems in `workers` threads. Return the table and reports."""
+    tol, together = float(np.asarray(job.limits.goal)), job.problems.run
+    batch = max(count, 1) if workers == 1 else max(1, count // together // (BATCHES * workers)) * together
+    starts, done = iter(range(0, count, batch)), [0.0] * workers
 
     def work(worker: int) -> tuple[np.ndarray, np.ndarray]:
-        with float64_scope(), jax.default_device(device):
+        with float64_scope():
             run, allowance, solved = _blank_run(method, job), FIRST_STRETCH, 0
-            if workers > 1:
-                with lock:  # An empty call, so that only one thread compiles.
-                    run = _advance(method, job, run, np.int32(0), np.float64(0))[0]
             index = stop = 0
-            while not cancelled.is_set():
+            while True:
+                heed_stop()
                 if index == stop:
-                    with lock:
-                        index = next(starts, count)
-                    if index == count:
-                        break
+                    if (index := next(starts, count)) == count:
+                        return np.asarray(run.table), np.asarray(run.reports)
                     stop = min(index + batch, count)
                 began = time.monotonic()
                 run, left = _advance(
@@ -199,18 +227,10 @@ def _supervise(method: Method, job: _Job, workers: int, progress: Progress) -> t
                 pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)
                 allowance = max(min(pace * STRETCH_SECONDS, 4 * allowance), FIRST_STRETCH / 16)
                 done[worker] = solved + (_closeness(run.state.verdict.gap, tol) if index < stop else 0)
-                if worker == 0:
-                    progress.update(sum(done) / count)
-            return np.asarray(run.table), np.asarray(run.reports)
+                progress.update(sum(done) / count)
 
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        try:
-            others = [pool.submit(work, worker) for worker in range(1, workers)]
-            tables, reports = zip(work(0), *(future.result() for future in others), strict=True)
-            progress.update(1.0)
-        finally:
-            cancelled.set()
-            progress.close()
+    with progress:
+        tables, reports = zip(*spread(work, workers, workers), strict=True)
     # Each cell and each report is written by one thread, and is zero in the others.
     return sum(tables[1:], tables[0]), sum(reports[1:], reports[0])
 

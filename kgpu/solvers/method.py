@@ -9,6 +9,10 @@ from kgpu.core.pytree import replace
 from kgpu.gram.operator import Gram
 from kgpu.solvers.problem import DualProblem, Limits, Problems
 
+# A derivative jumps when a variable meets or leaves a bound, so it needs to know which are free. A looser
+# fit is sooner done, but gets that wrong more often.
+DERIVATIVE_TOL = 1e-6
+
 
 class Method(abc.ABC):
     """An algorithm, with all its shapes settled. It is hashable, and static in the compiled program.
@@ -24,8 +28,13 @@ class Method(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def init(self, gram: Gram, problem: DualProblem, workspace: Any, start: Array, old: Any) -> Any:
-        """The state at the coefficients `start`. It may reuse buffers of `old`, a spent state or None."""
+    def init(
+        self, gram: Gram, problem: DualProblem, workspace: Any, start: Array, old: Any, follows: Array
+    ) -> Any:
+        """The state at the coefficients `start`.
+
+        It may reuse buffers of `old`, a spent state or None; and what they hold, if `Problems.follows`.
+        """
 
     @abc.abstractmethod
     def step(self, gram: Gram, problem: DualProblem, workspace: Any, limits: Limits, state: Any) -> Any:
@@ -53,7 +62,7 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
-        """The algorithm for these problems, when `workers` of them run at once."""
+        """The algorithm for these problems, when `workers` threads share the machine."""
 
     def resolve(self, checks: Checks) -> Self:
         """This solver with its numbers checked."""
@@ -63,7 +72,8 @@ class Solver(abc.ABC):
             steps = checks.number("max_steps", steps, sign="non-negative", infinite=True)
         return replace(self, tol=checks.number("tol", self.tol, sign="positive"), max_steps=steps)
 
-    def limits(self, variables: int) -> Limits:
+    def limits(self, variables: int, is_differentiated: Array) -> Limits:
         steps = self.default_steps(variables) if self.max_steps is None else self.max_steps
-        xp = namespace(steps)
-        return Limits(self.tol, xp.asarray(xp.minimum(steps, 2**62)).astype("int64"))
+        xp = namespace(steps, self.tol, is_differentiated)
+        goal = xp.where(is_differentiated, xp.minimum(self.tol, DERIVATIVE_TOL), self.tol)
+        return Limits(self.tol, goal, xp.asarray(xp.minimum(steps, 2**62)).astype("int64"))

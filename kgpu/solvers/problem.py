@@ -17,6 +17,8 @@ from kgpu.solvers.status import LEAST_MARGIN, Status
 
 # The true error of a gradient is taken to be below this many times its estimate.
 SAFETY = 5.0
+# A coefficient this close to a bound, relatively, is on it: it has been carried as a `Double`, or scaled.
+SNAP = 1e-12
 
 
 class Extremes(NamedTuple):
@@ -155,14 +157,29 @@ class Problems(abc.ABC):
         """
 
     @abc.abstractmethod
-    def start(self, problem: DualProblem, cells: Array) -> Array:
-        """Feasible coefficients to start from."""
+    def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
+        """Feasible coefficients to start from. `last` is None, or any coefficients to stay close to."""
+
+    @property
+    def room(self) -> int:
+        """The most problems that one compiled program serves."""
+        return self.count
+
+    @property
+    def run(self) -> int:
+        """How many problems in a row have the same rows."""
+        return 1
+
+    def follows(self, index: Array) -> Array:
+        """Whether this problem has the rows of the one before it; None if none has."""
+        return None
 
 
 class Limits(NamedTuple):
     """When to stop."""
 
-    tol: Array
+    tol: Array  # the gap that counts as converged
+    goal: Array  # the gap to work towards, which is less where a derivative is taken
     max_steps: Array
 
 
@@ -171,7 +188,7 @@ class Verdict(NamedTuple):
 
     status: Array
     gap: Array
-    target: Array  # tol, or the least gap that float64 can resolve if that is larger
+    target: Array  # the goal, or the least gap that float64 can resolve if that is larger
     rounding: Array  # the estimated error of the gradient, in units of eps
 
     @classmethod
@@ -209,15 +226,18 @@ def judge(
     squared_noise, squared_norm, gain, poison = jnp.stack(terms).sum(axis=1)
     rounding = jnp.sqrt(squared_noise) * jnp.where(problem.present, reach, 0).max()
     floor = 2 * SAFETY * np.finfo(np.float64).eps * rounding
-    target = jnp.maximum(limits.tol, floor)
+    target = jnp.maximum(limits.goal, floor)
 
     # Without bounds, 2 |w| / p'b is an upper bound on the margin at every feasible point.
     unbounded = ~(problem.present & jnp.isfinite(problem.upper - problem.lower)).any()
     hopeless = unbounded & (gain > 0) & (4 * squared_norm <= (LEAST_MARGIN * gain) ** 2 * squared_radius)
 
-    status = jnp.where(steps >= limits.max_steps, Status.MAX_STEPS, Status.RUNNING)
+    is_spent = steps >= limits.max_steps
+    status = jnp.where(is_spent, Status.MAX_STEPS, Status.RUNNING)
     status = jnp.where(
-        gap <= target, jnp.where(floor > limits.tol, Status.IMPRECISE, Status.CONVERGED), status
+        (gap <= target) | (is_spent & (gap <= limits.tol)),
+        jnp.where(floor > limits.tol, Status.IMPRECISE, Status.CONVERGED),
+        status,
     )
     status = jnp.where(hopeless & (status != Status.CONVERGED), Status.NOT_SEPARABLE, status)
     # A maximum may drop a NaN, but a sum does not.

@@ -77,7 +77,13 @@ class Accelerated(Method):
         return gram.block(problem.rows if self.is_stored else problem.rows[: TILE.width], gram.careful)
 
     def init(
-        self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None
+        self,
+        gram: Gram,
+        problem: DualProblem,
+        workspace: Array,
+        start: Array,
+        old: State | None,
+        follows: Array,
     ) -> State:
         zeros, radius = jnp.zeros(self.size), squared_radius(workspace)
         total = problem.by_group(start, 0).sum(axis=1)

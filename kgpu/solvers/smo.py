@@ -3,8 +3,8 @@
 from typing import Any
 
 from kgpu.core.arrays import ceil_div, size_class
-from kgpu.core.compile import count_cores
 from kgpu.core.pytree import pytree, static
+from kgpu.core.threads import count_cores
 from kgpu.gram.operator import Gram, Tile
 from kgpu.gram.precision import Precision
 from kgpu.solvers.method import Method, Solver

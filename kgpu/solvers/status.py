@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced
+from kgpu.core.arrays import Array, constant, is_traced
 from kgpu.core.pytree import pytree
 
 # With C = inf, classes count as inseparable once the margin is below this fraction of the data's radius
@@ -93,10 +93,10 @@ class Info:
             return
         if self.status >= Status.OVERFLOW:
             raise ValueError(f"cannot fit X: {self.status}")
-        message = f"The fit did not converge (gap {self.gap:.3g} after {self.steps} steps): {self.status}."
+        message = f"The fit did not converge (gap {constant(self.gap):.3g} after {self.steps} steps): {self.status}."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
     def __repr__(self) -> str:
-        if not self._is_single:
+        if not self._is_single or is_traced(self):
             return f"Info(status={self.code}, gap={self.gap}, objective={self.objective}, steps={self.steps})"
         return f"Info({self.status}; gap={self.gap:.3g}, objective={self.objective:.8g}, steps={self.steps})"

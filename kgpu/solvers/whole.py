@@ -34,7 +34,13 @@ class WholeBlock(Method):
         return gram.block(problem.rows, gram.careful)
 
     def init(
-        self, gram: Gram, problem: DualProblem, workspace: Array, start: Array, old: State | None
+        self,
+        gram: Gram,
+        problem: DualProblem,
+        workspace: Array,
+        start: Array,
+        old: State | None,
+        follows: Array,
     ) -> State:
         work = np.float64(gram.cost * self.size**2)
         return State(start, problem.linear, Verdict.pending(), np.int64(0), work)

@@ -29,7 +29,13 @@ class WorkingSet(Method):
         return self.shapes.size
 
     def init(
-        self, gram: Gram, problem: DualProblem, workspace: None, start: Array, old: State | None
+        self,
+        gram: Gram,
+        problem: DualProblem,
+        workspace: None,
+        start: Array,
+        old: State | None,
+        follows: Array,
     ) -> State:
         """With no tile active, catching up from zero computes the first gradient."""
         shapes, zeros, none = self.shapes, jnp.zeros(self.size), np.int32(0)

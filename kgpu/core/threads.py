@@ -1,0 +1,112 @@
+"""A thread for each core, for work that spends its time in compiled programs."""
+
+import concurrent.futures
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+
+from kgpu.core.precision import float64_scope
+
+T = TypeVar("T")
+
+# Items shorter than this many seconds are mostly Python, which threads only slow down.
+WORTH_A_THREAD = 0.004
+# Items that each take a whole memory budget, and may use every core themselves, run this many at once.
+OVERLAP = 4
+
+
+class _Place(NamedTuple):
+    """Where the current thread stands, within any calls of `spread`."""
+
+    stops: tuple[threading.Event, ...] = ()
+    sharers: int = 1
+
+
+_place = contextvars.ContextVar("place", default=_Place())  # noqa: B039
+
+
+class _Abandoned(Exception):
+    """Another thread has failed, or the user has pressed Ctrl-C."""
+
+
+def count_cores() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count_sharers() -> int:
+    """How many threads share the cores and the memory budget with this one, itself included."""
+    return _place.get().sharers
+
+
+def count_threads() -> int:
+    """How many threads are worth starting here."""
+    return max(1, count_cores() // count_sharers()) if jax.default_backend() == "cpu" else 1
+
+
+def heed_stop() -> None:
+    """Long work calls this now and then, so that it ends when a `spread` that it is part of does."""
+    if any(stop.is_set() for stop in _place.get().stops):
+        raise _Abandoned
+
+
+def spread(function: Callable[[int], T], count: int, threads: int, *, share: bool = True) -> list[T]:
+    """`[function(i) for i in range(count)]`, taken in order by `threads` threads, this one among them.
+
+    All see this thread's default device and x64 setting. An error or Ctrl-C stops them all. With `share`,
+    they count as `threads` sharers, even if there are fewer items.
+    """
+    items, results, stop, outer = iter(range(count)), {}, threading.Event(), _place.get()
+    place = _Place((*outer.stops, stop), outer.sharers * (threads if share else 1))
+    device, x64 = jax.default_device.value, jax.enable_x64.value
+
+    def work() -> None:
+        token = _place.set(place)
+        try:
+            for item in items:
+                heed_stop()
+                results[item] = function(item)
+        except _Abandoned:
+            pass
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            _place.reset(token)
+
+    def assist() -> None:
+        with jax.default_device(device), jax.enable_x64(x64):
+            work()
+
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        try:
+            others = [pool.submit(assist) for _ in range(min(threads, count) - 1)]
+            work()
+            for other in others:
+                other.result()
+        finally:
+            stop.set()
+    heed_stop()
+    return [results[item] for item in range(count)]
+
+
+def spread_if_slow(function: Callable[[int], T], count: int) -> list[T]:
+    """`spread` in `float64_scope`, if the first item, which also compiles for the rest, shows that it pays.
+
+    Each item runs just as it would alone, so the threads only fill the time that it leaves cores idle.
+    """
+
+    def scoped(item: int) -> T:
+        with float64_scope():
+            return function(item)
+
+    began = time.monotonic()
+    first = scoped(0)
+    is_worth_it = time.monotonic() - began > WORTH_A_THREAD and not _place.get().stops
+    threads = min(count_threads(), OVERLAP) if is_worth_it else 1
+    return [first, *spread(lambda item: scoped(item + 1), count - 1, threads, share=False)]

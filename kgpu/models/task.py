@@ -1,0 +1,169 @@
+"""From an SVM's checked input to its model: alone, under any transformation, or many on one Gram matrix."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows
+from kgpu.core.derivatives import is_differentiated
+from kgpu.core.precision import Double, default_float
+from kgpu.core.pytree import replace
+from kgpu.core.seal import in_float64
+from kgpu.core.threads import count_sharers
+from kgpu.gram.precision import Precision
+from kgpu.kernels.base import Kernel
+from kgpu.kernels.custom import Precomputed
+from kgpu.models.expansion import Expansion
+from kgpu.solvers.chain import Chain
+from kgpu.solvers.derivative import differentiable
+from kgpu.solvers.driver import Report, Solutions, solve
+from kgpu.solvers.method import Solver
+from kgpu.solvers.problem import Problems
+from kgpu.solvers.status import Info, Status
+
+# The most fits in one chain, and the share of the memory budget that their coefficients may take.
+CHAIN_LINKS = 64
+CHAIN_SHARE = 1 / 32
+
+
+class Task(abc.ABC):
+    """An SVM's checked input, as a pytree. Its methods run inside `in_float64`, where `X` is an array."""
+
+    kernel: Kernel
+    solver: Solver
+    X: Any
+    weight: Array
+    valid: Array
+
+    @property
+    def training(self) -> Array:
+        """The rows that the solver sees."""
+        return self.X
+
+    @abc.abstractmethod
+    def problems(self, initial: Array, included: Array) -> Problems:
+        """The dual problems on the `included` rows. `initial` is the table of a warm start, or None."""
+
+    @abc.abstractmethod
+    def model(self, outcome: "Outcome") -> Any:
+        """The model, which has an `expansion` and an `info`."""
+
+
+class Outcome:
+    """The parts of a model that every SVM makes from its solutions in the same way.
+
+    Attributes:
+        failure: 1, or NaN if there is no model. As a factor, it spoils derivatives too.
+    """
+
+    def __init__(
+        self, task: Task, solutions: Solutions, traced_as: np.dtype | None, dormant: Array = None
+    ) -> None:
+        """`traced_as` is the caller's float type under a transformation, where a model keeps every row."""
+        self._task, self._ladder, self._dormant = task, solutions.ladder, dormant
+        self._is_compact, self.reports = traced_as is None, solutions.reports
+        table, status = solutions.table[: len(task.X)], self.reports.status.max()
+        xp, steps = namespace(table), self.reports.steps.sum()
+        self.support = np.flatnonzero(table.any(axis=1)) if self._is_compact else xp.arange(len(table))
+        self.coef = table[self.support] if self._is_compact else table
+        if traced_as is not None:  # The model must survive in that type.
+            largest, limits = xp.abs(table).max(), np.finfo(traced_as)
+            is_lost = (largest > limits.max) | ((largest > 0) & (largest < limits.tiny / limits.eps**2))
+            status = xp.where(task.valid, xp.where(is_lost, Status.OVERFLOW, status), Status.INVALID_INPUT)
+            steps = xp.minimum(steps, 2**31 - 1)
+        self.failure = xp.where(status >= Status.OVERFLOW, np.nan, 1.0)
+        gap, objective = self.reports.gap.max() * self.failure, self.reports.objective.sum() * self.failure
+        self.info = Info(status.astype(np.int32), gap, objective, steps.astype(np.int64))
+
+    def expansion(self, group: Array, groups: int) -> Expansion:
+        """Under a transformation it lacks the kernel and points, which need not cross the border again."""
+        task, careful = self._task, self.reports.careful.max().astype(np.int32)
+        is_narrow = np.finfo(np.float32).eps * self.reports.rounding.max() <= task.solver.tol / 2
+        precision = namespace(careful).where(
+            is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful
+        )
+        return Expansion(
+            kernel=task.kernel if self._is_compact else None,  # type: ignore[arg-type]
+            points=Double(_points(task.kernel, task.X)[self.support]) if self._is_compact else None,  # type: ignore[arg-type]
+            coef=Double(self.coef),
+            group=group.astype(np.int32),
+            dormant=self._dormant,
+            precision=precision.astype(np.int32),
+            careful=careful,
+            groups=groups,
+            ladder=self._ladder,
+        )
+
+
+def _points(kernel: Kernel, X: Any) -> Any:
+    return np.zeros((X.shape[0], 0), np.float32) if isinstance(kernel, Precomputed) else X
+
+
+def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | None) -> Any:
+    """The model for `task`. `warm` is the support and coefficients of one to start from."""
+    if not is_traced(task, warm):
+        return in_float64(_fit_known, task, warm, progress)
+    solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress)
+    model = in_float64(_finish, task, solutions, is_differentiated(task.weight), default_float())
+    points = _points(task.kernel, task.X)
+    points = points if isinstance(points, Double) else Double(points)
+    return replace(model, expansion=replace(model.expansion, kernel=task.kernel, points=points))
+
+
+def _fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Any:
+    return task.model(Outcome(task, _solutions(task, warm, np.False_, progress), None))
+
+
+def _solutions(
+    task: Task, warm: tuple[Array, Array] | None, tight: Array, progress: bool | None
+) -> Solutions:
+    initial = None if warm is None else scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
+    problems = task.problems(initial, task.weight > 0)
+    return solve(task.solver, task.kernel, task.training, problems, task.valid, tight, progress)
+
+
+def _solve(*args: Any) -> Solutions:
+    table, reports, ladder = _solutions(*args)
+    return Solutions(Double(table), Double(namespace(table).stack(reports)), ladder)  # type: ignore[arg-type]
+
+
+def _finish(task: Task, solutions: Solutions, weight_moves: Array, dtype: np.dtype) -> Any:
+    solutions, dormant = (
+        solutions._replace(reports=Report(*solutions.reports)),
+        weight_moves & (task.weight == 0),
+    )
+    if is_traced(task):
+        problems = task.problems(None, (task.weight > 0) | dormant)
+        solutions = differentiable(task.solver, task.kernel, task.training, problems, solutions)
+    return task.model(Outcome(task, solutions, dtype, dormant))
+
+
+def fit_chain(tasks: Sequence[Task], is_warm: Sequence[bool], columns: int) -> Iterator[Any]:
+    """The models for known tasks with the same rows, kernel and solver, whose tables have `columns` columns."""
+    each = 8 * tasks[0].X.shape[0] * (columns + 2)
+    room = int(
+        np.clip(CHAIN_SHARE * tasks[0].solver.memory_mb * 2**20 / count_sharers() / each, 1, CHAIN_LINKS)
+    )
+    room = 1 << room.bit_length() - 1
+    for first in range(0, len(tasks), room):
+        links = slice(first, first + room)
+        yield from in_float64(_fit_links, list(tasks[links]), [False, *is_warm[links][1:]], room)
+
+
+def _fit_links(tasks: list[Task], is_warm: list[bool], room: int) -> list[Any]:
+    included, first = np.any([task.weight > 0 for task in tasks], axis=0), tasks[0]
+    chain = Chain.of([task.problems(None, included) for task in tasks], is_warm, room)
+    table, reports, ladder = solve(first.solver, first.kernel, first.training, chain, True, np.False_, False)
+    tables = table.reshape(room, *chain.shape)
+    return [
+        task.model(
+            Outcome(
+                task,
+                Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)), ladder),
+                None,
+            )
+        )
+        for at, task in enumerate(tasks)
+    ]

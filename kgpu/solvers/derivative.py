@@ -1,0 +1,126 @@
+"""The derivative of a solution, by one rule for every solver and SVM. No solver's loop is differentiated.
+
+Near a solution, variables at a bound move with it, and the free ones move so that their gradients stay
+level and the sums stay fixed. That is one linear system, on the free variables.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, ceil_div, constant, size_class
+from kgpu.core.derivatives import with_derivative_of, with_tangent
+from kgpu.core.loops import put, take, to_front
+from kgpu.gram.operator import PRODUCT_TILE, Columns, Gram
+from kgpu.kernels.base import Kernel
+from kgpu.solvers.driver import Report, Solutions
+from kgpu.solvers.free_system import FreeSystem
+from kgpu.solvers.method import Solver
+from kgpu.solvers.problem import SNAP, DualProblem, Problems
+
+
+class _Roles(NamedTuple):
+    """What each variable does as the problem changes a little."""
+
+    at_lower: Array
+    at_upper: Array
+    is_live: Array  # its coefficient is not zero, or may cease to be
+    system: FreeSystem
+    witnesses: Array  # by group: two variables whose gradients give its level
+    shares: Array  # and their weights in it
+
+
+def differentiable(
+    solver: Solver, kernel: Kernel, X: Array, problems: Problems, solutions: Solutions
+) -> Solutions:
+    """`solutions`, which `solve` gave for these arguments, as a function of them. Call it in `in_float64`."""
+    smooth = functools.partial(_all_problems, not solver.uses_float32(problems.largest), solver.memory_mb)
+    values = solutions.table, solutions.reports
+    return Solutions(*with_derivative_of(smooth, values, kernel, X, problems, *values), solutions.ladder)
+
+
+def _all_problems(
+    small: bool, memory_mb: float, kernel: Kernel, X: Array, problems: Problems, table: Array, reports: Report
+) -> tuple[Array, Report]:
+    gram, size = Gram.of(kernel, X, small).without_float32().surveyed(), size_class(problems.largest)
+    size = size if size <= PRODUCT_TILE else ceil_div(size, PRODUCT_TILE) * PRODUCT_TILE
+
+    @jax.checkpoint
+    def one(numbered: tuple[Array, Report]) -> tuple[Array, Array, Report]:
+        index, report = numbered
+        problem, cells = problems.build(index, size)
+        coef = table.ravel().at[cells].get(mode="fill", fill_value=0)
+        levels = jnp.stack([report.level, report.last_level])[: max(problem.sums, 1)]
+        roles = _find_roles(*constant((gram, problem)), coef, levels, cells < table.size)
+        coef = with_tangent(coef, functools.partial(_change, memory_mb), gram, problem, roles)
+        levels = with_derivative_of(_levels, levels, gram, problem, roles, coef)
+        squared_norm = with_derivative_of(_squared_norm, report.squared_norm, gram, problem, roles, coef)
+        objective = problem.linear @ coef - squared_norm / 2
+        return (
+            cells,
+            coef,
+            report._replace(
+                objective=objective, squared_norm=squared_norm, level=levels[0], last_level=levels[-1]
+            ),
+        )
+
+    cells, coef, reports = lax.map(one, (jnp.arange(problems.count, dtype=jnp.int32), reports))
+    return jnp.zeros(table.size).at[cells].add(coef, mode="drop").reshape(table.shape), reports
+
+
+def _find_roles(gram: Gram, problem: DualProblem, coef: Array, levels: Array, is_real: Array) -> _Roles:
+    at_lower, at_upper = (
+        jnp.abs(bound - coef) <= SNAP * jnp.abs(coef) for bound in (problem.lower, problem.upper)
+    )
+    system, is_absent = FreeSystem.of(problem, ~at_lower & ~at_upper), is_real & ~problem.present
+    has_free = system.member.any(axis=1) if problem.sums else jnp.ones(1, bool)
+
+    # Gradients matter only where no free variable fixes the level, and for a row of zero weight: if its
+    # bounds part, it follows the one that its gradient points to.
+    order, count = to_front(is_absent | (problem.present & ~problem.of_group(has_free)))
+    products = gram.product(take(problem.rows, order), count, Columns.of(problem.rows, coef))
+    gradient = problem.linear - put(products, order, products)
+    at_upper = jnp.where(is_absent, gradient > problem.of_group(levels), at_upper)
+
+    # The level is an anchor's gradient, or else the middle of the extremes, as in `DualProblem.levels`.
+    pulls = problem.pulls(jnp.where(at_upper, problem.upper, problem.lower), gradient)
+    ends, exists = pulls.argmax(axis=1).reshape(2, -1), jnp.isfinite(pulls.max(axis=1)).reshape(2, -1)
+    if problem.sums:
+        ends, exists = jnp.where(has_free, take(system.order, system.anchors), ends), exists | has_free
+    shares = exists / jnp.maximum(exists.sum(axis=0), 1.0)
+    return _Roles(at_lower, at_upper, (coef != 0) | is_absent, system, ends.astype(jnp.int32), shares)
+
+
+def _change(
+    memory_mb: float, coef: Array, linearise: Tree, gram: Gram, problem: DualProblem, roles: _Roles
+) -> Array:
+    """The tangent of the coefficients."""
+    system = roles.system
+
+    def follow_bounds(gram: Gram, problem: DualProblem, roles: _Roles) -> tuple[Array, Array]:
+        """The coefficients if only the anchors make way, and the free variables' gradient then."""
+        moved = jnp.where(roles.at_upper, problem.upper, jnp.where(roles.at_lower, problem.lower, coef))
+        moved += system.restore_order(
+            system.cancel(problem.by_group(moved - coef, 0).sum(axis=1)[: problem.sums])
+        )
+        products = gram.product(system.rows, system.count, Columns.at(problem.rows, moved, roles.is_live))
+        return moved, take(problem.linear, system.order) - products
+
+    change, imbalance = linearise(follow_bounds)
+    return change + system.restore_order(system.solve(gram, imbalance, memory_mb))
+
+
+def _levels(gram: Gram, problem: DualProblem, roles: _Roles, coef: Array) -> Array:
+    if not problem.sums:
+        return jnp.zeros(1)
+    rows, linear = take((problem.rows, problem.linear), roles.witnesses.ravel())
+    gradient = linear - gram.product(rows, len(rows), Columns.at(problem.rows, coef, roles.is_live))
+    return (roles.shares * gradient.reshape(2, -1)).sum(axis=0)
+
+
+def _squared_norm(gram: Gram, problem: DualProblem, roles: _Roles, coef: Array) -> Array:
+    columns = Columns.at(problem.rows, coef, roles.is_live)
+    return columns.weights @ gram.product(columns.rows, columns.length, columns)
