@@ -8,6 +8,9 @@ from kgpu.kernels.radial import RBF, Exponential, InverseMultiquadric, Matern
 from kgpu.models.scaled import Scaled, ScaledModel
 from kgpu.models.svc import SVC
 from kgpu.models.svc_model import SVCModel
+from kgpu.selection.cross_validation import CrossValidation, cross_validate
+from kgpu.selection.sweep import Sweep, sweep
+from kgpu.selection.tune import Tuning, tune
 from kgpu.solvers.projected_gradient import ProjectedGradient
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import ConvergenceWarning, Info, Status
@@ -41,4 +44,10 @@ __all__ = [
     "Spline",
     "Status",
     "Warped",
+    "CrossValidation",
+    "Sweep",
+    "Tuning",
+    "cross_validate",
+    "sweep",
+    "tune",
 ]

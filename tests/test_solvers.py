@@ -15,8 +15,8 @@ from sklearn.svm import SVR, NuSVC
 
 import kgpu
 from kgpu.core.precision import float64_scope
-from kgpu.core.seal import in_float64
 from kgpu.core.pytree import pytree
+from kgpu.core.seal import in_float64
 from kgpu.solvers import driver
 from kgpu.solvers.problem import DualProblem, Problems
 from kgpu.solvers.projection import find_shift

@@ -37,6 +37,11 @@ def _is_whole(node: Any) -> bool:
     return getattr(node, "is_known", False)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether this is an array of random keys, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def namespace(*trees: Tree) -> ModuleType:
     """`jax.numpy` if anything is traced, else `numpy`."""
     return jnp if is_traced(*trees) else np

@@ -72,6 +72,16 @@ class Checks:
             raise ValueError(f"{name} contains {kind} at {where}; drop or impute such values")
         return matrix
 
+    def targets(self, value: Any, rows: int) -> Array:
+        """A regressor's `y` as floats, with one entry or one row for each row of X."""
+        if value is None:
+            raise ValueError("y is missing: a regressor needs a target for each row")
+        y = as_floats("y", value)
+        if y.ndim not in (1, 2) or len(y) != rows:
+            raise ValueError(f"y must have one entry per row of X ({rows}), but has shape {y.shape}")
+        self.require(namespace(y).isfinite(y), "y contains NaN or infinity; drop those rows")
+        return y
+
     def weights(self, value: Any, rows: int) -> Array:
         """`sample_weight` as one float per row."""
         if value is None:

@@ -36,7 +36,10 @@ def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
                 return alone(*args)
             # Threads that need the same program wait for the first, rather than each compile it.
             leaves, structure = jax.tree.flatten(args)
-            key = structure, *((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf for leaf in leaves)
+            key = (
+                structure,
+                *((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf for leaf in leaves),
+            )
             if lock := compiling.setdefault(key, threading.Lock()):
                 with lock:
                     if compiling[key]:

@@ -42,7 +42,7 @@ class Labels:
         if is_traced(y):
             match = y[:, None] == self.for_jax()
             return jnp.where(match.any(axis=1), match.argmax(axis=1), -1).astype(jnp.int32)
-        distinct, inverse = _distinct("y", y)
+        distinct, inverse = _classes("y", y)
         if isinstance(distinct[0], str) != isinstance(self.values[0], str):
             raise ValueError(
                 f"y has labels such as {distinct.tolist()[0]!r}, but the classes are {list(self.values)}: "
@@ -61,27 +61,36 @@ class Labels:
         return labels.at[index].get(mode="fill", wrap_negative_indices=False)
 
 
-def as_targets(y: Any, rows: int) -> Array:
-    """`y` as a vector with an entry per row."""
-    if y is None:
-        raise ValueError("y is missing: a classifier needs a label for each row")
-    y = y if isinstance(y, jax.core.Tracer) else _as_array(y)
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
-    if y.ndim != 1:
-        raise ValueError(f"y must be 1-D, with one label per row, but has shape {y.shape}")
-    if len(y) != rows:
-        raise ValueError(f"X and y differ in length: X has {rows} rows and y has {len(y)}")
-    return y
+def as_vector(name: str, values: Any, rows: int) -> Array:
+    """Labels as a vector with an entry per row."""
+    if values is None:
+        raise ValueError(f"{name} is missing: a classifier needs a label for each row")
+    values = values if isinstance(values, jax.core.Tracer) else _as_array(values)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1:
+        raise ValueError(f"{name} must be 1-D, with one label per row, but has shape {values.shape}")
+    if len(values) != rows:
+        raise ValueError(f"X and {name} differ in length: X has {rows} rows and {name} has {len(values)}")
+    return values
+
+
+def index_of_decisions(decisions: Array) -> Array:
+    """The class that each row of decision values picks, or -1 where they are NaN."""
+    xp = namespace(decisions)
+    decisions = xp.asarray(decisions)
+    if decisions.ndim == 1:
+        return xp.where(xp.isnan(decisions), -1, decisions > 0).astype(np.int32)
+    return xp.where(xp.isnan(decisions).any(axis=1), -1, decisions.argmax(axis=1)).astype(np.int32)
 
 
 def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Array]:
     """The classes, and the class index of each row."""
-    y = as_targets(y, rows)
+    y = as_vector("y", y, rows)
     if is_traced(classes) or (classes is None and is_traced(y)):
         raise ValueError("y is traced, so its classes are unknown: pass them as a list, as in classes=[0, 1]")
     name, source = ("y", y) if classes is None else ("classes", _as_array(classes))
-    distinct, _ = _distinct(name, source)
+    distinct, _ = _classes(name, source)
     if len(distinct) < 2:
         raise ValueError(f"{name} must hold at least two classes, but has one class: {distinct.tolist()}")
     labels = Labels(tuple(distinct.tolist()), distinct.dtype)
@@ -100,7 +109,8 @@ def _as_array(labels: Any) -> np.ndarray:
     return array
 
 
-def _distinct(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distinct_values(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted labels, and each row's index among them."""
     try:
         distinct, inverse = np.unique(labels, return_inverse=True)
     except TypeError:
@@ -108,6 +118,11 @@ def _distinct(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"{name} has missing labels or mixes types ({', '.join(kinds)})") from None
     if np.any(distinct != distinct):
         raise ValueError(f"{name} contains NaN: drop the rows whose label is missing")
+    return distinct, inverse
+
+
+def _classes(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, inverse = distinct_values(name, labels)
     for label in distinct.tolist():
         if isinstance(label, complex) or (isinstance(label, float) and not label.is_integer()):
             raise ValueError(

@@ -4,6 +4,9 @@ import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
+
+from kgpu.core.arrays import is_key
 
 T = TypeVar("T")
 
@@ -57,3 +60,18 @@ def replace(record: T, **changes: Any) -> T:
 def _describe(self: Any) -> str:
     fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
     return f"{type(self).__name__}({fields})"
+
+
+def fingerprint(tree: Any) -> Any:
+    """A hashable value that is equal for trees of known values just when they are."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *(
+        (
+            np.shape(leaf),
+            leaf.dtype,
+            np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes(),
+        )
+        if hasattr(leaf, "dtype")
+        else leaf
+        for leaf in leaves
+    )

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array, Tree, is_traced, namespace
+from kgpu.core.arrays import Array, Tree, is_key, is_traced, namespace
 from kgpu.core.compile import program
 from kgpu.core.precision import Double, default_float, float64_scope, is_double, is_float
 from kgpu.core.routine import Derivative, Ports, Routine
@@ -114,7 +113,7 @@ def _widen(leaf: Any) -> Array:
         leaf = leaf.joined()
     elif is_float(leaf):
         leaf = namespace(leaf).asarray(leaf, np.float64)
-    if is_traced(leaf) or (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
+    if is_traced(leaf) or is_key(leaf):
         return leaf
     # JAX remembers by identity how it has converted an array, which may have been with x64 off.
     return np.asarray(leaf).view()

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -25,6 +25,7 @@ class _Place(NamedTuple):
 
     stops: tuple[threading.Event, ...] = ()
     sharers: int = 1
+    spares: dict[Any, Any] | None = None
 
 
 _place = contextvars.ContextVar("place", default=_Place())  # noqa: B039
@@ -49,6 +50,12 @@ def count_threads() -> int:
     return max(1, count_cores() // count_sharers()) if jax.default_backend() == "cpu" else 1
 
 
+def spares() -> dict[Any, Any]:
+    """Where this thread may leave buffers for its next item. They are freed when the `spread` ends."""
+    kept = _place.get().spares
+    return {} if kept is None else kept
+
+
 def heed_stop() -> None:
     """Long work calls this now and then, so that it ends when a `spread` that it is part of does."""
     if any(stop.is_set() for stop in _place.get().stops):
@@ -66,7 +73,9 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
     device, x64 = jax.default_device.value, jax.enable_x64.value
 
     def work() -> None:
-        token = _place.set(place)
+        token = _place.set(
+            place._replace(spares=outer.spares if threads == 1 and outer.spares is not None else {})
+        )
         try:
             for item in items:
                 heed_stop()

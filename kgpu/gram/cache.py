@@ -1,4 +1,4 @@
-"""Float32 rows of the Gram matrix, kept for reuse when the kernel is costly."""
+"""Rows of the Gram matrix, kept for reuse when the kernel is costly."""
 
 import functools
 from typing import NamedTuple, Self
@@ -28,19 +28,25 @@ class RowCache(NamedTuple):
     serial: Array  # by position: when its row was added
     head: Array  # the next serial number
     capacity: Array
+    is_whole: Array  # whether the active set was every variable, in the problem's order
 
     @classmethod
     def empty(cls, store: Array, size: int) -> Self:
-        return cls(store, jnp.full(size, NEVER, jnp.int32), np.int32(0), np.int32(0))
+        return cls(store, jnp.full(size, NEVER, jnp.int32), np.int32(0), np.int32(0), np.False_)
 
     def room(self, tiles: Array, tile: Tile) -> Array:
         """How many rows of `tiles` tiles fit."""
         return lax.div(np.int32(len(self.store) // tile.width), jnp.maximum(tiles, 1)) * tile.width
 
-    def reshaped(self, tiles: Array, tile: Tile, keep: Array) -> Self:
-        """The cache for a new active set: emptied, unless `keep` says that the set is the old one."""
-        serial, head = jnp.where(keep, self.serial, NEVER), jnp.where(keep, self.head, 0)
-        return self._replace(serial=serial, head=head, capacity=self.room(tiles, tile))
+    def emptied(self, condition: Array) -> Self:
+        return self._replace(
+            serial=jnp.where(condition, NEVER, self.serial), head=jnp.where(condition, 0, self.head)
+        )
+
+    def reshaped(self, tiles: Array, tile: Tile, is_whole: Array, is_same: Array) -> Self:
+        """The cache for a new active set: emptied, unless the set is the one that it has rows for."""
+        is_kept = is_same | (is_whole & self.is_whole)
+        return self.emptied(~is_kept)._replace(capacity=self.room(tiles, tile), is_whole=is_whole)
 
     def holds(self, positions: Array) -> Array:
         """Which of these rows are here, and will still be after all the others have been added."""
@@ -55,7 +61,9 @@ class RowCache(NamedTuple):
 
         def add(index: Array, store: Array) -> Array:
             along, chunk = lax.div(index, chunks), lax.rem(index, chunks) * tile.width
-            values = gram.narrow(cut(wanted, chunk, tile.width), cut(rows, along * tile.height, tile.height))
+            values = gram.for_cache(
+                cut(wanted, chunk, tile.width), cut(rows, along * tile.height, tile.height)
+            )
             return paste(store, values, along * self.capacity + lax.rem(self.head + chunk, self.capacity))
 
         store = lax.fori_loop(np.int32(0), tiles * chunks, add, self.store)
@@ -68,10 +76,15 @@ class RowCache(NamedTuple):
     ) -> Array:
         """`out` less the rows at the first `count` of `positions`, times `weights` (0 after that)."""
         slots = lax.rem(jnp.maximum(take(self.serial, positions), 0), jnp.maximum(self.capacity, 1))
-        passes = steps_to_cover(count, UNROLL)
-        return fused(
-            _subtract_rows, out, self.store, self.capacity, tiles, slots, weights.astype(jnp.float32), passes
-        )
+        return subtract_rows(out, self.store, self.capacity, tiles, slots, weights, count)
+
+
+def subtract_rows(
+    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, count: Array
+) -> Array:
+    """`out` less the first `count` rows at `slots`, times `weights`, on the first `tiles` tiles of a store."""
+    passes = steps_to_cover(count, UNROLL)
+    return fused(_subtract_rows, out, store, capacity, tiles, slots, weights.astype(store.dtype), passes)
 
 
 def _subtract_rows(

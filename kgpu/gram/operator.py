@@ -18,6 +18,7 @@ from kgpu.core.tiles import Window, tile_sum
 from kgpu.gram.precision import (
     Ladder,
     Precision,
+    count_features,
     evaluate,
     evaluate_whole,
     ladder_for,
@@ -94,19 +95,15 @@ class Gram:
     survey: Survey | None = None
 
     @classmethod
-    def of(cls, kernel: Kernel, X: Array, small: bool) -> "Gram":
-        """The operator for `X`, padded to its size class. A `small` one never uses float32."""
+    def of(cls, kernel: Kernel, X: Array, variables: int, float32: bool) -> "Gram":
+        """The operator for `X`, padded to its size class. Its problems have up to `variables` variables."""
         count, size = len(X), size_class(len(X))
         if isinstance(kernel, Precomputed):
             kernel, rows = Lookup(pad_rows(X, size, size)), np.arange(size, dtype=np.int32)
         else:
             rows = kernel.warp(pad_rows(X, size))
-        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
-        ladder = ladder_for(kernel, features, small)
-        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, features)
-
-    def without_float32(self) -> Self:
-        return replace(self, ladder=tuple(rung for rung in self.ladder if rung != Precision.NARROW))
+        ladder = ladder_for(kernel, rows, variables, float32)
+        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, count_features(rows))
 
     def surveyed(self) -> Self:
         """This operator with its survey, which everything below needs."""
@@ -141,9 +138,13 @@ class Gram:
 
         return on_ladder(self.ladder, precision, at)
 
-    def narrow(self, rows: Array, columns: Array) -> Array:
-        """K[rows][:, columns] in float32, for an operator whose ladder has that rung."""
-        rung = Precision.NARROW
+    @property
+    def cached_type(self) -> type:
+        return np.float32 if self.ladder[0] == Precision.NARROW else np.float64
+
+    def for_cache(self, rows: Array, columns: Array) -> Array:
+        """K[rows][:, columns] in the lowest precision of the ladder."""
+        rung = self.ladder[0]
         return evaluate(self.kernel, self._side(rows, rung), self._side(columns, rung), rung)
 
     def subtract_product(
@@ -244,7 +245,7 @@ def _survey(gram: Gram) -> Survey:
         (size, amplification), narrow = visit(gram.rows)
     real = jnp.arange(len(size)) < gram.count
     reach = jnp.sqrt(size)
-    if len(gram.ladder) == 1:
+    if not gram.kernel.has_product:
         return Survey(reach, reach, np.int32(Precision.EXACT), np.int32(Precision.EXACT), None)
 
     worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()

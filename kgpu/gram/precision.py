@@ -1,6 +1,7 @@
 """The three ways to evaluate a tile of kernel values, and the error of each."""
 
 import enum
+import math
 from collections.abc import Callable
 
 import jax
@@ -15,6 +16,8 @@ from kgpu.kernels.base import Kernel
 # Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
 # quicker to compile.
 FEW_FEATURES = 16
+# Below this many rows a problem is small. Float32 does not repay its compilation there either.
+SMALL = 768
 
 
 class Precision(enum.IntEnum):
@@ -28,11 +31,15 @@ class Precision(enum.IntEnum):
 Ladder = tuple[Precision, ...]
 
 
-def ladder_for(kernel: Kernel, features: int, small: bool) -> Ladder:
-    """The precisions worth compiling. Float32 does not repay its compilation on a `small` problem."""
-    if not kernel.has_product or (small and features <= FEW_FEATURES):
+def count_features(rows: Tree) -> int:
+    return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
+
+
+def ladder_for(kernel: Kernel, rows: Tree, size: int, float32: bool) -> Ladder:
+    """The precisions worth compiling, for a block of `size` by `size` values."""
+    if not kernel.has_product or (size < SMALL and count_features(rows) <= FEW_FEATURES):
         return (Precision.EXACT,)
-    return tuple(Precision)[0 if kernel.tolerates_float32 and not small else 1 :]
+    return tuple(Precision)[0 if float32 and kernel.tolerates_float32 and size >= SMALL else 1 :]
 
 
 def on_ladder(ladder: Ladder, precision: Array, function: Callable[[Precision], Tree]) -> Tree:

@@ -179,7 +179,7 @@ class ClassProblems(Problems):
         lower, upper = jnp.where(positive, 0, -cost), jnp.where(positive, cost, 0)
         height, width = self.table_shape
         cells = jnp.where(real, rows.astype(jnp.int64) * width + column, height * width)
-        return DualProblem(rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, self.sums), cells
+        return DualProblem(rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, total, self.sums), cells
 
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
         """The warm start, made feasible by scaling only, so that its zeros stay zeros."""

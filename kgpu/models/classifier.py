@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.arrays import Array, is_traced
 from kgpu.core.checks import Checks
-from kgpu.core.labels import Labels, as_targets
+from kgpu.core.labels import Labels, as_vector, index_of_decisions
 
 
 class Classifier(abc.ABC):
@@ -27,12 +27,7 @@ class Classifier(abc.ABC):
 
     def predict_index(self, X: Any) -> Array:
         """Each row's index into `classes`. Under a transformation it is -1 where the input was invalid."""
-        decisions = self.decision_function(X)
-        xp = namespace(decisions)
-        decisions = xp.asarray(decisions)
-        if decisions.ndim == 1:
-            return xp.where(xp.isnan(decisions), -1, decisions > 0).astype(np.int32)
-        return xp.where(xp.isnan(decisions).any(axis=1), -1, decisions.argmax(axis=1)).astype(np.int32)
+        return index_of_decisions(self.decision_function(X))
 
     def predict(self, X: Any) -> Array:
         """Each row's label, as it was given to `fit`."""
@@ -41,7 +36,7 @@ class Classifier(abc.ABC):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The accuracy on (X, y), weighted by `sample_weight`."""
         predicted, checks = self.predict_index(X), Checks()
-        truth = self.labels.find(as_targets(y, len(predicted)))
+        truth = self.labels.find(as_vector("y", y, len(predicted)))
         weight = checks.weights(sample_weight, len(predicted))
         checks.require(predicted >= 0, "the model gives NaN for X")
         accuracy = checks.or_nan(((predicted == truth) * weight).sum() / weight.sum())

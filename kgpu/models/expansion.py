@@ -27,7 +27,17 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.tiles import Window, tile_sum
 from kgpu.gram.operator import PRODUCT_TILE
-from kgpu.gram.precision import Ladder, Precision, evaluate, evaluate_whole, on_ladder, prepare, tile_product
+from kgpu.gram.precision import (
+    SMALL,
+    Ladder,
+    Precision,
+    evaluate,
+    evaluate_whole,
+    ladder_for,
+    on_ladder,
+    prepare,
+    tile_product,
+)
 from kgpu.kernels.base import ANCHORS, Kernel
 
 # New rows in a tile: a few sizes, each a program. The last serves all large inputs.
@@ -35,6 +45,10 @@ HEIGHTS = (8, 256, 2048)
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
+
+
+class KernelOverflow(ValueError):
+    """A kernel's values on new rows are not finite."""
 
 
 class _Slab(NamedTuple):
@@ -56,6 +70,7 @@ class Expansion:
         dormant: None, or the points whose coefficients are zero but have a derivative.
         precision: the `Precision` that keeps rounding within the fit's tolerance.
         careful: the `Precision` to use where that one overflows, or where x64 is on.
+        is_small: whether it was fitted on few rows. A few more then get a program that compiles sooner.
     """
 
     kernel: Kernel
@@ -66,7 +81,7 @@ class Expansion:
     precision: Array
     careful: Array
     groups: int = static()
-    ladder: Ladder = static()
+    is_small: bool = static()
 
     def subset(self, index: np.ndarray) -> Self:
         """The expansion on some of its points."""
@@ -90,11 +105,12 @@ class Expansion:
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
         kernel, anchors, slabs = self._on_device
         height = self._height(X)
+        ladder = self._ladder(anchors, height, float32=True)
 
         def launch(start: int) -> list[Array]:
             rows = kernel.warp(jax.device_put(pad_rows(X[start : start + height], height)))
             return [
-                _sums(self.groups, self.ladder, kernel, anchors, slab, rows, precision, self.careful)
+                _sums(self.groups, ladder, kernel, anchors, slab, rows, precision, self.careful)
                 for slab in slabs
             ]
 
@@ -109,7 +125,10 @@ class Expansion:
     def _height(self, X: Array) -> int:
         widest = max(X.shape[1], self.groups * self.coef.shape[1])
         heights = [height for height in HEIGHTS if height * widest <= SLAB_ENTRIES] or [HEIGHTS[0]]
-        return next((height for height in heights if len(X) <= 2 * height), heights[-1])
+        return next((height for height in heights if len(X) <= 4 * height), heights[-1])
+
+    def _ladder(self, anchors: Tree, height: int, float32: bool) -> Ladder:
+        return ladder_for(self.kernel, anchors, height if self.is_small else SMALL, float32)
 
     @functools.cached_property
     def _on_device(self) -> tuple[Kernel, Tree, list[_Slab]]:
@@ -174,18 +193,17 @@ def _map_sealed(X: Array, finish: Any, expansion: Any, precision: Array, args: T
     index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, groups, expansion.dormant)
     slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
     anchors = constant(kernel.warp(_anchors(points, index, tiles * _width(groups))))
-    smooth = functools.partial(
-        _smooth_sums, groups, tuple(rung for rung in expansion.ladder if rung != Precision.NARROW)
-    )
+    height = min(expansion._height(X), len(X))
+    ladder, wide = (expansion._ladder(anchors, height, float32) for float32 in (True, False))
+    smooth = functools.partial(_smooth_sums, groups, wide)
 
     def tile(rows: Array) -> Array:
         operands = kernel, anchors, slab, kernel.warp(rows)
-        sums = _sums(groups, expansion.ladder, *constant(operands), precision, expansion.careful)
+        sums = _sums(groups, ladder, *constant(operands), precision, expansion.careful)
         return finish(
             with_derivative_of(smooth, sums.transpose(2, 0, 1), *operands, expansion.careful), *args
         )
 
-    height = min(expansion._height(X), len(X))
     return _in_tiles(tile, X, height if height <= PRODUCT_TILE else _even_height(len(X), height))
 
 

@@ -1,5 +1,6 @@
 """Feature scaling that is learnt with a model and travels with it."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,6 +13,7 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
+from kgpu.models.learner import Learner, Request, by_weight
 
 # The methods of a model whose first argument is X.
 _TAKE_ROWS = frozenset({"decision_function", "pairwise_decisions", "predict", "predict_index", "score"})
@@ -34,7 +36,7 @@ def _apply(X: Array, by: Any) -> Double:
 
 
 @pytree
-class Scaled:
+class Scaled(Learner):
     """A learner that scales each feature before it fits.
 
     Attributes:
@@ -49,6 +51,22 @@ class Scaled:
         self, X: Any, y: Any = None, *, sample_weight: Any = None, init: Any = None, **options: Any
     ) -> "ScaledModel":
         """Learn the scaling from X, and fit the learner on the scaled rows, with any other options."""
+        scaling, scaled = self._learn(X, sample_weight)
+        init = init.model if isinstance(init, ScaledModel) else init
+        model = self.learner.fit(scaled, y, sample_weight=sample_weight, init=init, **options)
+        return ScaledModel(model, scaling, column_names(X))
+
+    @classmethod
+    def fit_each(
+        cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False
+    ) -> Iterator["ScaledModel"]:
+        for run in by_weight(requests):
+            scaling, scaled = run[0].learner._learn(X, run[0].weight)
+            inner = [Request(learner.learner, weight) for learner, weight in run]
+            for model in inner[0].learner.fit_each(inner, scaled, y, many=many):
+                yield ScaledModel(model, scaling, column_names(X))
+
+    def _learn(self, X: Any, sample_weight: Any) -> tuple[Scaling, Double]:
         check_choice("method", self.method, ("standard", "range"))
         kernel = self.kernel
         if not isinstance(kernel, Kernel):
@@ -62,9 +80,15 @@ class Scaled:
         weight = checks.weights(sample_weight, matrix.shape[0])
         interval = kernel.interval if self.method == "range" else None
         scaling = in_float64(_learn, interval, matrix, weight)
-        init = init.model if isinstance(init, ScaledModel) else init
-        model = self.learner.fit(scaling.apply(matrix), y, sample_weight=sample_weight, init=init, **options)
-        return ScaledModel(model, scaling, column_names(X))
+        return scaling, scaling.apply(matrix)
+
+    @property
+    def target(self) -> str | None:
+        return self.learner.target
+
+    @property
+    def core(self) -> Learner:
+        return getattr(self.learner, "core", self.learner)
 
     @property
     def kernel(self) -> Any:

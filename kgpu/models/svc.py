@@ -1,6 +1,6 @@
 """The support vector classifier."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +15,15 @@ from kgpu.kernels.custom import resolve_for_fit
 from kgpu.kernels.dot import Linear
 from kgpu.kernels.radial import RBF
 from kgpu.models.class_problems import ClassProblems, Scheme
+from kgpu.models.learner import Learner, Request, by_weight
 from kgpu.models.svc_model import SVCModel
-from kgpu.models.task import Outcome, Task, fit_task
+from kgpu.models.task import Outcome, Task, fit_runs, fit_task
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
 
 
 @pytree
-class SVC:
+class SVC(Learner):
     """Support vector classification: minimise |w|^2 / 2 + C sum_i weight_i max(0, 1 - y_i f(x_i)).
 
     Attributes:
@@ -41,6 +42,9 @@ class SVC:
     multiclass: str = static(default="ovo")
     fit_intercept: bool = static(default=True)
     solver: Solver = SMO()
+
+    target = "classes"
+    cheap_fields = ("C", "class_weight")
 
     def fit(
         self,
@@ -65,6 +69,16 @@ class SVC:
         model = fit_task(task, _warm_start(init, task.scheme, len(task.label)), progress)
         model.info.report()
         return model
+
+    @classmethod
+    def fit_each(
+        cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False
+    ) -> Iterator[SVCModel]:
+        data, runs = _Data.of(X, y, None, Checks()), []
+        for (first, weight), *others in by_weight(requests):
+            task = first._task(data, weight, Checks())
+            runs.append([task, *(other._task(data, weight, Checks(), task.kernel) for other, _ in others)])
+        return fit_runs(runs, many)
 
     def _task(
         self, data: "_Data", sample_weight: Any, checks: Checks, kernel: Kernel | None = None
@@ -164,6 +178,10 @@ class _Task(Task):
     scheme: Scheme = static()
     sums: int = static()
     variables: int = static()
+
+    @property
+    def table_columns(self) -> int:
+        return self.scheme.columns
 
     @property
     def origin(self) -> Array:

@@ -12,12 +12,11 @@ from kgpu.core.labels import Labels
 from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
-from kgpu.gram.precision import Precision
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.classifier import Classifier
-from kgpu.models.expansion import Expansion, map_rows
+from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
 from kgpu.solvers.status import Info, Status
 
 
@@ -76,7 +75,7 @@ class SVCModel(Classifier):
         expansion, scheme, squared = self.expansion, self.scheme, self.squared_norms
         if self.normals is not None:
             squared = (self.normals.value**2).sum(axis=1)
-        elif Precision.NARROW in expansion.ladder and len(self.support):
+        elif self.kernel.tolerates_float32 and len(self.support):
             # b'Kb is a small difference of large terms, which the solver's float32 gradient cannot give.
             values = Double(expansion.at_points(_by_problem, scheme))
             squared = in_float64(Scheme.inner_products, scheme, values, expansion.coef, expansion.group)
@@ -143,7 +142,7 @@ class SVCModel(Classifier):
         elif not is_traced(result) and not np.isfinite(result).all():
             if self.info.status >= Status.OVERFLOW:
                 raise ValueError(f"this model's fit failed: {self.info.status}")
-            raise ValueError(
+            raise KernelOverflow(
                 "the kernel overflows on X: its values are far outside those of the training data"
             )
         return as_result(result)

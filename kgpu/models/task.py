@@ -1,18 +1,19 @@
 """From an SVM's checked input to its model: alone, under any transformation, or many on one Gram matrix."""
 
 import abc
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows
+from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows, size_class
 from kgpu.core.derivatives import is_differentiated
 from kgpu.core.precision import Double, default_float
-from kgpu.core.pytree import replace
+from kgpu.core.pytree import fingerprint, replace
 from kgpu.core.seal import in_float64
 from kgpu.core.threads import count_sharers
-from kgpu.gram.precision import Precision
+from kgpu.gram.precision import SMALL, Precision
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.expansion import Expansion
@@ -25,7 +26,7 @@ from kgpu.solvers.status import Info, Status
 
 # The most fits in one chain, and the share of the memory budget that their coefficients may take.
 CHAIN_LINKS = 64
-CHAIN_SHARE = 1 / 32
+CHAIN_SHARE = 1 / 8
 
 
 class Task(abc.ABC):
@@ -41,6 +42,10 @@ class Task(abc.ABC):
     def training(self) -> Array:
         """The rows that the solver sees."""
         return self.X
+
+    @property
+    def table_columns(self) -> int:
+        return 1
 
     @abc.abstractmethod
     def problems(self, initial: Array, included: Array) -> Problems:
@@ -62,7 +67,7 @@ class Outcome:
         self, task: Task, solutions: Solutions, traced_as: np.dtype | None, dormant: Array = None
     ) -> None:
         """`traced_as` is the caller's float type under a transformation, where a model keeps every row."""
-        self._task, self._ladder, self._dormant = task, solutions.ladder, dormant
+        self._task, self._dormant = task, dormant
         self._is_compact, self.reports = traced_as is None, solutions.reports
         table, status = solutions.table[: len(task.X)], self.reports.status.max()
         xp, steps = namespace(table), self.reports.steps.sum()
@@ -93,7 +98,7 @@ class Outcome:
             precision=precision.astype(np.int32),
             careful=careful,
             groups=groups,
-            ladder=self._ladder,
+            is_small=len(task.X) < SMALL,
         )
 
 
@@ -113,20 +118,27 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
 
 
 def _fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Any:
-    return task.model(Outcome(task, _solutions(task, warm, np.False_, progress), None))
+    return _model(task, _solutions(task, warm, np.False_, progress))
+
+
+def _model(task: Task, solutions: Solutions) -> Any:
+    return task.model(Outcome(task, solutions, None))
 
 
 def _solutions(
     task: Task, warm: tuple[Array, Array] | None, tight: Array, progress: bool | None
 ) -> Solutions:
-    initial = None if warm is None else scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
+    # A cold start is a warm one from zero, so that both are one program.
+    initial = np.zeros((len(task.X), task.table_columns))
+    if warm is not None:
+        initial = scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
     problems = task.problems(initial, task.weight > 0)
     return solve(task.solver, task.kernel, task.training, problems, task.valid, tight, progress)
 
 
 def _solve(*args: Any) -> Solutions:
-    table, reports, ladder = _solutions(*args)
-    return Solutions(Double(table), Double(namespace(table).stack(reports)), ladder)  # type: ignore[arg-type]
+    table, reports = _solutions(*args)
+    return Solutions(Double(table), Double(namespace(table).stack(reports)))  # type: ignore[arg-type]
 
 
 def _finish(task: Task, solutions: Solutions, weight_moves: Array, dtype: np.dtype) -> Any:
@@ -140,30 +152,33 @@ def _finish(task: Task, solutions: Solutions, weight_moves: Array, dtype: np.dty
     return task.model(Outcome(task, solutions, dtype, dormant))
 
 
-def fit_chain(tasks: Sequence[Task], is_warm: Sequence[bool], columns: int) -> Iterator[Any]:
-    """The models for known tasks with the same rows, kernel and solver, whose tables have `columns` columns."""
-    each = 8 * tasks[0].X.shape[0] * (columns + 2)
-    room = int(
-        np.clip(CHAIN_SHARE * tasks[0].solver.memory_mb * 2**20 / count_sharers() / each, 1, CHAIN_LINKS)
-    )
-    room = 1 << room.bit_length() - 1
-    for first in range(0, len(tasks), room):
-        links = slice(first, first + room)
-        yield from in_float64(_fit_links, list(tasks[links]), [False, *is_warm[links][1:]], room)
+def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
+    """The models for known tasks on one X, with one solver. Each task of a run starts from the one before.
+
+    Runs with equal kernels share its values. `many` is as in `Learner.fit_each`.
+    """
+    for _, alike in itertools.groupby(runs, lambda run: fingerprint(run[0].kernel)):
+        links = [(task, at > 0) for run in alike for at, task in enumerate(run)]
+        first = links[0][0]
+        if len(links) == 1 and not many:
+            yield fit_task(first, None, False)
+            continue
+        budget = CHAIN_SHARE * first.solver.memory_mb * 2**20 / count_sharers()
+        room = int(
+            np.clip(budget / (8 * size_class(len(first.weight)) * (first.table_columns + 2)), 1, CHAIN_LINKS)
+        )
+        for start in range(0, len(links), room):
+            tasks, is_warm = zip(*links[start : start + room], strict=True)
+            solutions = in_float64(_solve_chain, tasks, is_warm, room)
+            yield from (in_float64(_model, *pair) for pair in zip(tasks, solutions, strict=True))
 
 
-def _fit_links(tasks: list[Task], is_warm: list[bool], room: int) -> list[Any]:
+def _solve_chain(tasks: Sequence[Task], is_warm: Sequence[bool], room: int) -> list[Solutions]:
     included, first = np.any([task.weight > 0 for task in tasks], axis=0), tasks[0]
     chain = Chain.of([task.problems(None, included) for task in tasks], is_warm, room)
-    table, reports, ladder = solve(first.solver, first.kernel, first.training, chain, True, np.False_, False)
+    table, reports = solve(first.solver, first.kernel, first.training, chain, True, np.False_, False)
     tables = table.reshape(room, *chain.shape)
     return [
-        task.model(
-            Outcome(
-                task,
-                Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)), ladder),
-                None,
-            )
-        )
-        for at, task in enumerate(tasks)
+        Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)))
+        for at in range(len(tasks))
     ]

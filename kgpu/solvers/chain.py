@@ -21,6 +21,8 @@ class Chain(Problems):
     stored, and may start from its solution. The table has the links' tables one under another.
     """
 
+    is_chain = True
+
     links: Problems  # stacked, and padded so that their number never calls for a new program
     is_warm: Array  # by link: whether the last link's solution is a good start
     length: Array

@@ -37,15 +37,15 @@ def differentiable(
     solver: Solver, kernel: Kernel, X: Array, problems: Problems, solutions: Solutions
 ) -> Solutions:
     """`solutions`, which `solve` gave for these arguments, as a function of them. Call it in `in_float64`."""
-    smooth = functools.partial(_all_problems, not solver.uses_float32(problems.largest), solver.memory_mb)
+    smooth = functools.partial(_all_problems, solver.memory_mb)
     values = solutions.table, solutions.reports
-    return Solutions(*with_derivative_of(smooth, values, kernel, X, problems, *values), solutions.ladder)
+    return Solutions(*with_derivative_of(smooth, values, kernel, X, problems, *values))
 
 
 def _all_problems(
-    small: bool, memory_mb: float, kernel: Kernel, X: Array, problems: Problems, table: Array, reports: Report
+    memory_mb: float, kernel: Kernel, X: Array, problems: Problems, table: Array, reports: Report
 ) -> tuple[Array, Report]:
-    gram, size = Gram.of(kernel, X, small).without_float32().surveyed(), size_class(problems.largest)
+    gram, size = Gram.of(kernel, X, problems.largest, float32=False).surveyed(), size_class(problems.largest)
     size = size if size <= PRODUCT_TILE else ceil_div(size, PRODUCT_TILE) * PRODUCT_TILE
 
     @jax.checkpoint

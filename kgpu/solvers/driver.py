@@ -19,9 +19,8 @@ from kgpu.core.compile import program
 from kgpu.core.loops import paste, put, when
 from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
-from kgpu.core.threads import count_sharers, count_threads, heed_stop, spread
+from kgpu.core.threads import count_sharers, count_threads, heed_stop, spares, spread
 from kgpu.gram.operator import Gram
-from kgpu.gram.precision import Ladder
 from kgpu.kernels.base import Kernel
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import Limits, Problems
@@ -55,7 +54,6 @@ class Report(NamedTuple):
 class Solutions(NamedTuple):
     table: Array
     reports: Report  # an entry per problem in each field
-    ladder: Ladder
 
 
 class _Job(NamedTuple):
@@ -88,8 +86,10 @@ def solve(
     """
     traced = is_traced(solver, kernel, X, problems, valid)
     workers = 1 if traced else _count_workers(problems)
-    uses_float32 = solver.uses_float32(problems.largest)
-    job = _Job(Gram.of(kernel, X, small=not uses_float32), problems, solver.limits(problems.largest, tight))
+    uses_float32 = solver.uses_float32(problems, workers * count_sharers())
+    job = _Job(
+        Gram.of(kernel, X, problems.largest, uses_float32), problems, solver.limits(problems.largest, tight)
+    )
     method = solver.method(problems, job.gram, workers * count_sharers())
     if traced:
         job = job._replace(gram=job.gram.surveyed())
@@ -102,9 +102,7 @@ def solve(
         table, reports = _supervise(
             method, job, problems.count if valid else 0, workers, Progress(progress, "fit")
         )
-    return Solutions(
-        table.reshape(problems.table_shape), Report(*reports[: problems.count].T), job.gram.ladder
-    )
+    return Solutions(table.reshape(problems.table_shape), Report(*reports[: problems.count].T))
 
 
 @program(static_argnums=0, donate_argnums=2)
@@ -116,16 +114,16 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
         run, allowance = carry
         problem, cells = job.problems.build(run.index, method.size)
         follows = job.problems.follows(run.index)
-        if run.workspace is None:
-            workspace = method.workspace(gram, problem)
+        if not job.problems.is_chain:
+            workspace = method.workspace(gram, problem, None)
         else:
             workspace = when(
-                ~run.is_begun & ~follows, lambda _: method.workspace(gram, problem), run.workspace
+                ~run.is_begun & ~follows, functools.partial(method.workspace, gram, problem), run.workspace
             )
 
         def begin(old: Any) -> Any:
             last = None
-            if follows is not None:  # A problem that failed must not spoil the next.
+            if job.problems.is_chain:  # A problem that failed must not spoil the next.
                 last = jnp.where(
                     follows & (old.verdict.status <= Status.IMPRECISE), method.solution(old)[0], 0
                 )
@@ -158,7 +156,7 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
             index=run.index + ~verdict.running,
             is_begun=verdict.running,
             state=state,
-            workspace=None if run.workspace is None else workspace,
+            workspace=workspace if job.problems.is_chain else None,
             table=put(run.table, cells, coef),
             reports=paste(run.reports, jnp.stack(report)[None], run.index),
         )
@@ -173,17 +171,22 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
 def _state_like(method: Method, job: _Job) -> Any:
     gram = job.gram.surveyed()
     problem, _ = job.problems.build(np.int32(0), method.size)
-    workspace = method.workspace(gram, problem)
+    workspace = method.workspace(gram, problem, None)
     state = method.init(gram, problem, workspace, problem.linear, None, None)
-    return state, None if job.problems.follows(np.int32(0)) is None else workspace
+    return state, workspace if job.problems.is_chain else None
 
 
 def _blank_run(method: Method, job: _Job) -> _Run:
     def zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
         return (jnp if is_traced(job) or math.prod(shape) > HOST_ZEROS else np).zeros(shape, dtype)
 
-    state, workspace = jax.tree.map(
-        lambda leaf: zeros(leaf.shape, leaf.dtype), _state_like.eval_shape(method, job)
+    # Clearing a large buffer can take as long as filling it, so take over this thread's last if it fits.
+    like = _state_like.eval_shape(method, job)
+    spare = None if is_traced(job) else spares().pop("run", None)
+    state, workspace = (
+        spare[1]
+        if spare and spare[0] == _outline(like)
+        else jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), like)
     )
     return _Run(
         index=np.int32(0),
@@ -193,6 +196,11 @@ def _blank_run(method: Method, job: _Job) -> _Run:
         table=zeros((math.prod(job.problems.table_shape),)),
         reports=zeros((job.problems.room, len(Report._fields))),
     )
+
+
+def _outline(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 def _count_workers(problems: Problems) -> int:
@@ -216,6 +224,7 @@ def _supervise(
                 heed_stop()
                 if index == stop:
                     if (index := next(starts, count)) == count:
+                        spares()["run"] = _outline((run.state, run.workspace)), (run.state, run.workspace)
                         return np.asarray(run.table), np.asarray(run.reports)
                     stop = min(index + batch, count)
                 began = time.monotonic()

@@ -3,8 +3,12 @@
 import abc
 from typing import Any, Self
 
+import jax.numpy as jnp
+import numpy as np
+
 from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.loops import argmax, pick
 from kgpu.core.pytree import replace
 from kgpu.gram.operator import Gram
 from kgpu.solvers.problem import DualProblem, Limits, Problems
@@ -23,8 +27,8 @@ class Method(abc.ABC):
 
     size: int  # variables, padding included
 
-    def workspace(self, gram: Gram, problem: DualProblem) -> Any:
-        """What stays the same at every step."""
+    def workspace(self, gram: Gram, problem: DualProblem, old: Any) -> Any:
+        """What depends only on the problem's rows. It may reuse the buffers of `old`, a spent one or None."""
         return None
 
     @abc.abstractmethod
@@ -45,6 +49,19 @@ class Method(abc.ABC):
         return state.coef, state.gradient
 
 
+def along_ray(start: Array, coef: Array, *linear_in_it: Array) -> tuple[Array, ...]:
+    """The multiple of an old solution that is nearest `start`, and the same multiple of what is linear in it.
+
+    A warm start is mostly such a multiple, so its gradient needs few kernel values or none.
+    """
+    largest = argmax(jnp.abs(coef))
+    ratio = pick(start, largest) / pick(coef, largest)
+    coef, *rest = (jnp.where(ratio > 0, ratio * part, 0) for part in (coef, *linear_in_it))
+    return jnp.where(
+        jnp.abs(start - coef) <= 4 * np.finfo(np.float64).eps * jnp.abs(start), start, coef
+    ), *rest
+
+
 class Solver(abc.ABC):
     """The user's choice of algorithm, with its tolerances."""
 
@@ -57,8 +74,8 @@ class Solver(abc.ABC):
         """`max_steps` when the user gives None."""
 
     @abc.abstractmethod
-    def uses_float32(self, variables: int) -> bool:
-        """Whether problems of this size start in float32."""
+    def uses_float32(self, problems: Problems, workers: int) -> bool:
+        """Whether these problems start in float32."""
 
     @abc.abstractmethod
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:

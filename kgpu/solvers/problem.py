@@ -5,7 +5,7 @@ its starting value over no, one or two groups. Throughout, `gradient` is p - Kb:
 """
 
 import abc
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +48,7 @@ class DualProblem:
     Attributes:
         rows: each variable's row of the Gram matrix. Rows may repeat.
         linear: p.
+        count: how many variables come before the padding.
         sums: how many sums are fixed: 0, 1 or 2.
         group: with two sums, which of them (0 or 1) each variable is in.
     """
@@ -56,25 +57,21 @@ class DualProblem:
     linear: Array
     lower: Array
     upper: Array
+    count: Array
     sums: int = static(default=1)
     group: Array = None
 
     def subset(self, index: Array) -> Self:
-        return take(self, index)
+        return replace(take(replace(self, count=None), index), count=self.count)
 
     @property
     def constraints(self) -> Self:
         """The problem with only its bounds and groups."""
-        return replace(self, rows=None, linear=None)
+        return replace(self, rows=None, linear=None, count=None)
 
     @property
     def present(self) -> Array:
         return self.lower < self.upper
-
-    @property
-    def extent(self) -> Array:
-        """One past the last variable that is present."""
-        return jnp.where(self.present, jnp.arange(1, len(self.rows) + 1, dtype=jnp.int32), 0).max()
 
     def is_free(self, coef: Array) -> Array:
         return (coef > self.lower) & (coef < self.upper)
@@ -135,6 +132,9 @@ class Problems(abc.ABC):
     Their coefficients share one table, with a row for each row of the Gram matrix.
     """
 
+    # Whether runs of problems have the same rows, and so share kernel values.
+    is_chain: ClassVar[bool] = False
+
     @property
     @abc.abstractmethod
     def count(self) -> int:
@@ -171,7 +171,7 @@ class Problems(abc.ABC):
         return 1
 
     def follows(self, index: Array) -> Array:
-        """Whether this problem has the rows of the one before it; None if none has."""
+        """Whether this problem has the rows of the one before it; None if this is no chain."""
         return None
 
 

@@ -42,7 +42,7 @@ class ProjectedGradient(Solver):
     def default_steps(self, variables: int) -> int:
         return 500_000
 
-    def uses_float32(self, variables: int) -> bool:
+    def uses_float32(self, problems: Problems, workers: int) -> bool:
         return False
 
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
@@ -72,7 +72,7 @@ class Accelerated(Method):
     size: int
     is_stored: bool
 
-    def workspace(self, gram: Gram, problem: DualProblem) -> Array:
+    def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
         """The Gram matrix if it is stored; otherwise its first corner, which shows its scale."""
         return gram.block(problem.rows if self.is_stored else problem.rows[: TILE.width], gram.careful)
 
@@ -163,5 +163,5 @@ class Accelerated(Method):
         if self.is_stored:
             return stored_product(workspace, vector)
         columns = Columns.of(problem.rows, -vector)
-        span = (np.int32(0), steps_to_cover(problem.extent, TILE.height))
+        span = (np.int32(0), steps_to_cover(problem.count, TILE.height))
         return gram.subtract_product(jnp.zeros(self.size), problem.rows, span, columns, TILE, gram.careful)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from kgpu.core.arrays import ceil_div, size_class
 from kgpu.core.pytree import pytree, static
 from kgpu.core.threads import count_cores
 from kgpu.gram.operator import Gram, Tile
-from kgpu.gram.precision import Precision
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import Problems
+from kgpu.solvers.stored import Stored
 from kgpu.solvers.whole import WholeBlock
 from kgpu.solvers.working_set.method import WorkingSet
 from kgpu.solvers.working_set.state import Shapes
@@ -41,22 +43,31 @@ class SMO(Solver):
     def default_steps(self, variables: int) -> int:
         return min(max(100_000 * variables, 20_000_000), 2_000_000_000)
 
-    def uses_float32(self, variables: int) -> bool:
-        return variables >= WHOLE_LIMIT
+    def uses_float32(self, problems: Problems, workers: int) -> bool:
+        return problems.largest >= WHOLE_LIMIT and not self._stores(problems, workers)
+
+    def _stores(self, problems: Problems, workers: int) -> bool:
+        """Whether to store the whole Gram matrix: only a chain repays that."""
+        return problems.is_chain and 8 * (problems.largest + 1) ** 2 * workers <= min(
+            self.memory_mb * 2**20, 2**33
+        )
 
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
         size = size_class(problems.largest + 1)  # Pair steps may need a spare variable.
         if size <= WHOLE_LIMIT:
             return WholeBlock(size)
+        if self._stores(problems, workers):
+            return Stored(size)
         # XLA spreads a large tile over the cores, which only gets in the way when each has its own problem.
         if workers > 1 and 2 * workers > count_cores():
             block, tile = 256, Tile(256 if size <= 2048 else 512, 64)
         else:
             block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(1024, 128))
         size, entries = ceil_div(size, tile.height) * tile.height, 0
-        if Precision.NARROW in gram.ladder and gram.cost >= CACHE_COST:
-            worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.count / workers
-            budget = self.memory_mb * 2**20 / 4 / workers
+
+        if gram.cost >= CACHE_COST:
+            worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.room / workers
+            budget = self.memory_mb * 2**20 / np.dtype(gram.cached_type).itemsize / workers
             entries = int(min(max(worthwhile, CACHE_FLOOR), size * (size + 2 * block), budget))
         cached = entries // tile.height
         return WorkingSet(Shapes(size, block, tile, cached if cached >= 2 * block else 0))

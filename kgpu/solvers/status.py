@@ -1,7 +1,10 @@
 """How a fit ended."""
 
+import contextlib
+import contextvars
 import enum
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,19 @@ LEAST_MARGIN = 1e-5
 
 class ConvergenceWarning(UserWarning):
     """A fit stopped short of the optimum. The message says why, and what to try."""
+
+
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """In this thread, give no `ConvergenceWarning`: the caller reads `info`."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 class Status(enum.IntEnum):
@@ -94,7 +110,8 @@ class Info:
         if self.status >= Status.OVERFLOW:
             raise ValueError(f"cannot fit X: {self.status}")
         message = f"The fit did not converge (gap {constant(self.gap):.3g} after {self.steps} steps): {self.status}."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        if not _is_quiet.get():
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
     def __repr__(self) -> str:
         if not self._is_single or is_traced(self):

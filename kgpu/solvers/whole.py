@@ -30,7 +30,7 @@ class WholeBlock(Method):
 
     size: int
 
-    def workspace(self, gram: Gram, problem: DualProblem) -> Array:
+    def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
         return gram.block(problem.rows, gram.careful)
 
     def init(

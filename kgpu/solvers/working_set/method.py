@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import put, take, when
+from kgpu.core.loops import take, when
 from kgpu.gram.cache import RowCache
 from kgpu.gram.operator import Columns, Gram
-from kgpu.solvers.method import Method
+from kgpu.solvers.method import Method, along_ray
 from kgpu.solvers.problem import DualProblem, Limits, Verdict
 from kgpu.solvers.working_set.review import catch_up, review
 from kgpu.solvers.working_set.rounds import take_round
@@ -57,12 +57,18 @@ class WorkingSet(Method):
             store = (
                 old.cache.store
                 if old and old.cache
-                else jnp.zeros((shapes.cached, shapes.tile.height), jnp.float32)
+                else jnp.zeros((shapes.cached, shapes.tile.height), gram.cached_type)
             )
             cache = RowCache.empty(store, self.size)
+        gradient = problem.linear
+        if old is not None and follows is not None:
+            parts = old.coef, old.epoch.problem.linear - old.gradient, old.epoch.doubt
+            settled, product, doubt = along_ray(start, *take(parts, old.epoch.positions))
+            epoch, gradient = epoch._replace(settled=settled, doubt=doubt), gradient - product
+            cache = old.cache and old.cache.emptied(~follows | ~old.cache.is_whole)
         return State(
             coef=start,
-            gradient=problem.linear,
+            gradient=gradient,
             verdict=Verdict.pending(),
             steps=np.int64(0),
             work=np.float64(0),
@@ -82,8 +88,7 @@ class WorkingSet(Method):
         return self._pay(gram, state)
 
     def solution(self, state: State) -> tuple[Array, Array]:
-        position = put(state.epoch.order, state.epoch.order, jnp.arange(self.size, dtype=jnp.int32))
-        return take((state.coef, state.gradient), position)
+        return take((state.coef, state.gradient), state.epoch.positions)
 
     def _pay(self, gram: Gram, state: State) -> State:
         debt, tile = state.debt, self.shapes.tile

@@ -1,12 +1,15 @@
 """Between epochs: bring every gradient up to date, judge the problem, and choose what to do next."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.core.loops import take, to_front
 from kgpu.gram.operator import Columns, Gram
-from kgpu.gram.precision import Precision, epsilon
+from kgpu.gram.precision import epsilon
 from kgpu.solvers.problem import SAFETY, Limits, Verdict, judge
 from kgpu.solvers.status import Status
 from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Tally
@@ -35,7 +38,7 @@ def catch_up(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     debt = Debt(
         change=Columns.of(epoch.problem.rows, state.coef - epoch.settled),
         first=jnp.where(epoch.is_recheck, 0, epoch.tiles),
-        last=jnp.where(epoch.is_recheck, epoch.tiles, shapes.tiles_for(epoch.problem.extent)),
+        last=jnp.where(epoch.is_recheck, epoch.tiles, shapes.tiles_for(epoch.problem.count)),
         precision=jnp.where(epoch.is_recheck, gram.careful, epoch.precision),
     )
     return state._replace(stage=np.int32(Stage.REVIEW), debt=debt)
@@ -57,21 +60,29 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
 
     spread = 2 * jnp.abs(problem.linear).max()
     scale = jnp.where(spread > 0, spread, verdict.gap)
-    in_use, free = shapes.tiles_for(problem.extent), problem.is_free(coef).sum()
+    in_use, free = shapes.tiles_for(problem.count), problem.is_free(coef).sum()
     band = jnp.minimum(BAND * scale, verdict.gap / 2)
     near = problem.violation(coef, gradient, problem.levels(coef, gradient)) >= -band
-    is_sample, keep_all = _strategy(shapes, state, in_use, free, precision)
+    is_sample, keep_all = _strategy(shapes, state, in_use, free, precision == gram.ladder[0])
     position = jnp.arange(shapes.size, dtype=jnp.int32)
     leading = (
         position < jnp.where(is_sample, jnp.maximum(in_use // SAMPLE_SHARE, 1), in_use) * shapes.tile.height
     )
     order, count = to_front(jnp.where(is_recheck, doubtful, jnp.where(is_sample | keep_all, leading, near)))
-    tiles = shapes.tiles_for(count)
+    tiles, is_whole = shapes.tiles_for(count), keep_all & ~is_sample & ~is_recheck
+    cache = state.cache
+    if cache is not None:
+        # Rows cached for the problem's own order outlast rechecks, and serve the problems that follow.
+        order = jnp.where(is_whole, epoch.positions, order)
+        is_same = (tiles == epoch.tiles) & (order == position).all() & ~epoch.is_recheck
+        fresh = cache.reshaped(tiles, shapes.tile, is_whole, is_same)._replace(store=None)
+        cache = jax.tree.map(
+            functools.partial(jnp.where, is_recheck), cache._replace(store=None), fresh
+        )._replace(store=cache.store)
 
     problem, errors = problem.subset(order), take(epoch.errors, order)
     variables, coef, gradient, doubt = take((epoch.order, coef, gradient, doubt), order)
     redo = is_recheck & (position < tiles * shapes.tile.height)
-    is_same_set = (tiles == epoch.tiles) & (order == position).all()
     return state._replace(
         coef=coef,
         gradient=jnp.where(redo, problem.linear, gradient),
@@ -92,7 +103,7 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
         ),
         tally=Tally(),
         kept=position[: shapes.block // 2],
-        cache=state.cache and state.cache.reshaped(tiles, shapes.tile, keep=is_same_set),
+        cache=cache,
     )
 
 
@@ -115,14 +126,14 @@ def _doubtful(state: State, verdict: Verdict, doubt: Array) -> tuple[Array, Arra
 
 
 def _strategy(
-    shapes: Shapes, state: State, in_use: Array, free: Array, precision: Array
+    shapes: Shapes, state: State, in_use: Array, free: Array, can_cache: Array
 ) -> tuple[Array, Array]:
     """Whether the next epoch is on a sample, and whether it keeps every variable active."""
     is_cold, cache, epoch = (state.steps == 0) & ~state.coef.any(), state.cache, state.epoch
     if cache is None:
         return is_cold, np.False_
     # Shrinking gains nothing, and would empty the cache, while that can hold every row in play.
-    room = jnp.where(precision == Precision.NARROW, cache.room(in_use, shapes.tile), 0)
+    room = jnp.where(can_cache, cache.room(in_use, shapes.tile), 0)
     in_play = free * jnp.where(epoch.is_sample, ROWS_IN_PLAY_AFTER_SAMPLE, ROWS_IN_PLAY) + 2 * shapes.block
-    has_coped = (epoch.tiles == in_use) & (cache.head > 0) & (cache.head + shapes.block <= room)
+    has_coped = cache.is_whole & (cache.head > 0) & (cache.head + shapes.block <= room)
     return is_cold & (AMPLE_CACHE * room < in_use * shapes.tile.height), (room >= in_play) | has_coped

@@ -1,25 +1,18 @@
 """A round: choose a working set, take pair steps on it, and pass the change on to the gradient."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, fused, paste, put, take, to_front
+from kgpu.core.loops import paste, put, take, to_front
 from kgpu.gram.cache import READ_COST
 from kgpu.gram.operator import Columns, Gram
-from kgpu.gram.precision import Precision
+from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
 from kgpu.solvers.pairs import STEP_COST, pair_steps
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
 
-# A round ends when its block's gap has fallen to this fraction: more steps would chase a stale gradient.
-ROUND_REDUCTION = 0.1
-# ... or after this many pair steps per variable of the working set.
-ROUND_STEPS = 8
 # An epoch that has done its price in work ends when the active gap has fallen to this fraction.
 EPOCH_REDUCTION = 0.125
 # Any epoch ends after this many rounds per working set's worth of active variables, to shrink again.
@@ -31,13 +24,15 @@ WAITING_GAP = 0.125
 
 def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     epoch, tally, cache, aim = state.epoch, state.tally, state.cache, state.verdict.aim
-    gap, chosen = _select(shapes, state)
+    gap, chosen = choose(
+        epoch.problem, state.coef, state.gradient, epoch.tiles, shapes.tile.height, state.kept
+    )
     before, gradient, noise = take((state.coef, state.gradient, epoch.errors[0]), chosen)
-    idle = _idle_slots(chosen, spare=epoch.problem.sums == 0)
+    idle = idle_slots(chosen, spare=epoch.problem.sums == 0)
     part = epoch.problem.subset(chosen).frozen(idle, before)
     is_cached = missing = np.False_
     if cache is not None:
-        is_cached = (epoch.precision == Precision.NARROW) & (cache.capacity >= 2 * shapes.block)
+        is_cached = (epoch.precision == gram.ladder[0]) & (cache.capacity >= 2 * shapes.block)
         missing = is_cached & ~cache.holds(chosen) & ~idle
         enough = jnp.maximum(aim, WAITING_GAP * gap)
         part = part.frozen(missing & _can_wait(shapes, part, before, gradient, missing, enough), before)
@@ -82,44 +77,6 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         kept=take(chosen, free_first[: shapes.block // 2]),
         squared_radius=jnp.maximum(state.squared_radius, squared_radius(block)),
     )
-
-
-def _select(shapes: Shapes, state: State) -> tuple[Array, Array]:
-    """The active gap, and the positions of the next working set: the worst violators, then those kept.
-
-    Each row of a tile is a lane that offers only its best over all tiles. With the variables in random
-    order that is nearly the true top k, at a cost that follows the active set.
-    """
-    problem, height = state.epoch.problem, shapes.tile.height
-    scan = functools.partial(_best_by_lane, height)
-    best, tile = fused(scan, problem.constraints, state.coef, state.gradient, state.epoch.tiles)
-    strongest = best.max(axis=1)
-    # Relative to the strongest, float32 (in which top_k is fast) keeps the order where it matters.
-    ranks = jnp.where(best > -jnp.inf, best - strongest[:, None], -jnp.inf).astype(jnp.float32)
-    lanes = lax.top_k(ranks, shapes.block // 2 // len(best))[1]
-    fresh = jnp.take_along_axis(tile, lanes, axis=1, mode="promise_in_bounds") * height + lanes
-    return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), state.kept])
-
-
-def _best_by_lane(
-    height: int, problem: DualProblem, coef: Array, gradient: Array, tiles: Array
-) -> tuple[Array, Array]:
-    """For each row of `problem.pulls` and each lane: the greatest value, and the tile that has it."""
-
-    def visit(tile: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        part, *point = jax.tree.map(lambda leaf: cut(leaf, tile * height, height), (problem, coef, gradient))
-        pulls, (best, where) = part.pulls(*point), found
-        return jnp.maximum(pulls, best), jnp.where(pulls > best, tile, where)
-
-    shape = (2 * max(problem.sums, 1), height)
-    return lax.fori_loop(np.int32(0), tiles, visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)))
-
-
-def _idle_slots(chosen: Array, spare: bool) -> Array:
-    """A variable chosen twice counts only where it first appears. `spare` frees the last slot."""
-    slot = jnp.arange(len(chosen), dtype=jnp.int32)
-    first = jnp.where(chosen[:, None] == chosen, slot, len(chosen)).min(axis=1)
-    return (first < slot) | (slot == len(chosen) - 1) if spare else first < slot
 
 
 def _can_wait(

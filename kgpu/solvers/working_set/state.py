@@ -3,10 +3,11 @@
 import enum
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import steps_to_cover
+from kgpu.core.loops import put, steps_to_cover
 from kgpu.gram.cache import RowCache
 from kgpu.gram.operator import Columns, Tile
 from kgpu.solvers.problem import DualProblem, Verdict
@@ -53,6 +54,11 @@ class Epoch(NamedTuple):
     precision: Array
     gap: Array  # at the start
     price: Array  # the work after which it may end early
+
+    @property
+    def positions(self) -> Array:
+        """Where each of the problem's variables is."""
+        return put(self.order, self.order, jnp.arange(len(self.order), dtype=jnp.int32))
 
 
 class Tally(NamedTuple):

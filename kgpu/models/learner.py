@@ -1,0 +1,53 @@
+"""What `cross_validate`, `sweep` and `tune` ask of a learner."""
+
+import abc
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+
+class Request(NamedTuple):
+    """One fit of many. A fold is a weight of zero on the rows that it holds out."""
+
+    learner: Any
+    weight: np.ndarray
+
+
+class Learner(abc.ABC):
+    """Hyperparameters. `fit` returns a model, and changes nothing."""
+
+    kernel: Any
+    # The fields that `fit_each` can vary at little cost. The first is the one to tune with the kernel.
+    cheap_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    @abc.abstractmethod
+    def target(self) -> str | None:
+        """What y holds: "classes", "values", or None if there is none."""
+
+    @abc.abstractmethod
+    def fit(
+        self, X: Any, y: Any, *, sample_weight: Any = None, init: Any = None, progress: bool | None = None
+    ) -> Any:
+        """A model of the rows of X."""
+
+    @classmethod
+    @abc.abstractmethod
+    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Any]:
+        """The model for each request, made as it is asked for. None warns or raises if its fit fails.
+
+        The learners differ only in `cheap_fields`, which rise within each run of one weight. `many` says
+        that other calls have had several requests, so that their programs are already compiled.
+        """
+
+    @property
+    def core(self) -> "Learner":
+        """The learner inside any wrappers."""
+        return self
+
+
+def by_weight(requests: Sequence[Request]) -> list[list[Request]]:
+    """The runs of requests that have one weight."""
+    return [list(run) for _, run in itertools.groupby(requests, lambda request: id(request.weight))]

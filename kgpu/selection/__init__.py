@@ -1,0 +1,1 @@
+"""Choosing hyperparameters: cross-validation, sweeps and tuning by gradient, for every learner."""

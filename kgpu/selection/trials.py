@@ -1,0 +1,131 @@
+"""Fitting and scoring every candidate on every fold, with the work shared and spread over the cores."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kgpu.core.progress import Progress
+from kgpu.core.pytree import fingerprint
+from kgpu.core.threads import spread
+from kgpu.models.expansion import KernelOverflow
+from kgpu.models.learner import Request
+from kgpu.selection.names import get, matches, put
+from kgpu.selection.study import Study, decisions_of
+from kgpu.solvers.status import Info, Status
+
+# With this many kernels for each thread, each keeps its folds together, and they share its Gram matrix.
+KERNELS_PER_THREAD = 3
+# At first a fit gets this fraction of the solver's default steps. Those that need more wait for the rest.
+FIRST_TRY = 1 / 20
+
+
+class Trial(NamedTuple):
+    """One candidate on one fold."""
+
+    scores: list[float]  # by metric; NaN if there is no model
+    info: Info
+    support: int
+    decisions: np.ndarray | None
+
+
+class Trials:
+    """`results[candidate][fold]`, once `run` has been called."""
+
+    def __init__(self, study: Study, candidates: Sequence[Any], keep_decisions: bool = False) -> None:
+        self.results: list[list[Any]] = [[None] * len(study.folds) for _ in candidates]
+        self._study, self._candidates, self._keep_decisions = study, candidates, keep_decisions
+        self._kin = _group(candidates)
+        kernels, threads = len(self._kin), study.threads
+        bundles = 1 if kernels >= KERNELS_PER_THREAD * threads else threads // math.gcd(kernels, threads)
+        self._bundles = np.array_split(range(len(study.folds)), min(bundles, len(study.folds)))
+        self._threads, self._done = min(threads, kernels * len(self._bundles)), 0
+
+    def run(self, progress: Progress) -> None:
+        rows, self._progress = len(self._study.weight), progress
+        hasty = [_hasty(candidate, rows) for candidate in self._candidates]
+        jobs = [(kin, folds) for kin in self._kin for folds in self._bundles]
+        spread(lambda job: self._fit(hasty, *jobs[job]), len(jobs), self._threads)
+
+        def is_unfinished(at: int, fold: int) -> bool:
+            return (
+                hasty[at] is not self._candidates[at]
+                and self.results[at][fold].info.status == Status.MAX_STEPS
+            )
+
+        def finish(at: int) -> None:
+            """A candidate that fails on one fold cannot win, so the others are left as they are."""
+            for fold in range(len(self._study.folds)):
+                if is_unfinished(at, fold):
+                    self._fit(self._candidates, [at], [fold])
+                if not self.results[at][fold].info.converged:
+                    return
+
+        spread(finish, len(self._candidates), self._threads)
+
+    def refit(self, at: int, X: Any) -> Any:
+        """A candidate's model of all rows, made by the programs that the folds have compiled."""
+        learner, study = self._candidates[at], self._study
+        models = learner.fit_each([Request(learner, study.weight)], X, study.y, many=self._is_many(at))
+        return spread(lambda _: next(models), 1, self._threads)[0]
+
+    def _is_many(self, at: int) -> bool:
+        return any(at in kin and len(kin) > 1 for kin in self._kin)
+
+    def _fit(self, learners: Sequence[Any], kin: Sequence[int], folds: Sequence[int]) -> None:
+        study = self._study
+        weights = {fold: study.folds[fold].weight(study.weight) for fold in folds}
+        requests = [Request(learners[at], weights[fold]) for fold in folds for at in kin]
+        models = learners[kin[0]].fit_each(requests, study.X, study.y, many=self._is_many(kin[0]))
+        for fold in folds:
+            rows = study.rows(study.folds[fold].test)
+            for at in kin:
+                self.results[at][fold] = self._judge(next(models), fold, rows)
+                self._done += 1
+                self._progress.update(min(self._done / (len(self.results) * len(study.folds)), 0.99))
+
+    def _judge(self, model: Any, fold: int, rows: Any) -> Trial:
+        support, info = len(getattr(model, "support", ())), model.info
+        try:
+            if info.status < Status.OVERFLOW:
+                decisions = np.asarray(decisions_of(model, rows))
+                return Trial(
+                    self._study.score(fold, decisions),
+                    info,
+                    support,
+                    decisions if self._keep_decisions else None,
+                )
+        except KernelOverflow:
+            info = Info(np.int32(Status.OVERFLOW), np.nan, np.nan, info.steps)
+        return Trial([np.nan] * len(self._study.metrics), info, support, None)
+
+
+def _group(candidates: Sequence[Any]) -> list[list[int]]:
+    """The candidates that differ only in cheap fields, each group in rising order of those."""
+    groups: dict[Any, list[tuple[list[float], int]]] = {}
+    for at, candidate in enumerate(candidates):
+        core, order = candidate.core, []
+        home = ("learner",) * _depth(candidate)
+        for name in core.cheap_fields:
+            value, candidate = getattr(core, name), put(candidate, (*home, name), None)
+            order.append(
+                float(value)
+                if isinstance(value, int | float | np.number | jax.Array) and not np.ndim(value)
+                else 0
+            )
+        groups.setdefault(fingerprint(candidate), []).append((order[::-1], at))
+    return [[at for _, at in sorted(group)] for group in groups.values()]
+
+
+def _depth(learner: Any) -> int:
+    return 0 if learner is learner.core else 1 + _depth(learner.learner)
+
+
+def _hasty(learner: Any, rows: int) -> Any:
+    """The learner with fewer steps, unless its user has set their number."""
+    for path in matches(learner, "solver.max_steps"):
+        if get(learner, path) is None:
+            return put(learner, path, FIRST_TRY * get(learner, path[:-1]).default_steps(rows))
+    return learner

@@ -1,0 +1,234 @@
+"""Tuning hyperparameters by the gradient of a cross-validation loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, Tree, constant
+from kgpu.core.checks import Checks, check_integer
+from kgpu.core.precision import cast, default_float
+from kgpu.core.progress import Progress
+from kgpu.core.threads import spread
+from kgpu.models.learner import Request
+from kgpu.selection.losses import default_loss, outputs_of, users_loss
+from kgpu.selection.names import locate, put
+from kgpu.selection.space import Space
+from kgpu.selection.study import Study, decisions_of
+from kgpu.solvers.status import Status, quietly
+
+# The default optimizer is Adam at these rates: on logarithms, and on the rest, such as a network's weights.
+RATES = {True: 0.2, False: 0.02}
+# The pull on a gamma that has moved by t from the others is pull * log(1 + (t / PULL_WIDTH)^2) / rows.
+PULL_WIDTH = 0.5
+# A step to where a fit fails is halved, at most this often.
+RETREATS = 6
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Tuning:
+    """What `tune` returns.
+
+    Attributes:
+        learner: the learner at the step with the least loss.
+        model: that learner, fitted on all rows.
+        params: its tuned values, by name.
+        history: "loss" (with the pull on the gammas), "score", and each parameter, with a row for each step.
+            The score is optimistic, the more so with many parameters: the same folds chose them.
+        best_step: the row of `history` that `learner` is from.
+    """
+
+    learner: Any
+    model: Any
+    params: dict[str, Any]
+    history: dict[str, Any]
+    best_step: int
+
+    def __repr__(self) -> str:
+        loss, score = (self.history[name][[0, self.best_step]] for name in ("loss", "score"))
+        return (
+            f"Tuning({', '.join(self.params)}; best at step {self.best_step} of {len(self.history['loss'])}: "
+            f"loss {loss[0]:.4g} -> {loss[1]:.4g}, score {score[0]:.4g} -> {score[1]:.4g})"
+        )
+
+
+def tune(
+    learner: Any,
+    X: Any,
+    y: Any,
+    *,
+    params: Any = None,
+    loss: Callable[[Any, Array], Array] | None = None,
+    optimizer: Any = None,
+    steps: int = 30,
+    pull: float = 1.0,
+    metric: Any = None,
+    cv: Any = 5,
+    groups: Any = None,
+    sample_weight: Any = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Tuning:
+    """Follow the gradient of a loss on held-out folds, and fit the best learner met on all rows.
+
+    The cross-validation score in the result is optimistic. Judge the model on rows that this never saw.
+    The keywords from `metric` on are those of `cross_validate`; the metric is only recorded.
+
+    Args:
+        params: the names to tune. None is C and all of the kernel's. A `gamma` of None starts from "scale".
+        loss: a JAX function of (y, decisions) that gives a fold's loss, or each row's. None is a logistic
+            loss for a classifier, and the squared error for a regressor.
+        optimizer: any optax optimizer. It sees the logarithms of positive parameters. None is Adam.
+        steps: how many points to visit, the start included.
+        pull: how firmly per-feature gammas are held to their common value. It counts for less with more rows.
+    """
+    import optax  # It takes as long to import as the rest of this package.
+
+    study = Study.of(learner, X, y, cv, groups, sample_weight, seed, metric)
+    check_integer("steps", steps, 1)
+    if loss is None and learner.target is None:
+        raise ValueError("this learner has no target, so tune needs a loss")
+    threads = min(study.threads, len(study.folds))
+
+    def fit_all_rows(learner: Any) -> Any:
+        models = learner.fit_each([Request(learner, study.weight)], X, study.y)
+        return spread(lambda _: next(models), 1, threads)[0]  # With the programs that the folds use.
+
+    with Progress(progress, "tune") as bar:
+        space = Space.of(put(learner, locate(learner, "kernel"), fit_all_rows(learner).kernel), params)
+        objective = _Objective(
+            study, space, loss, Checks().number("pull", pull, sign="non-negative"), threads
+        )
+        if optimizer is None:
+            schedule = optax.cosine_decay_schedule(1.0, steps, alpha=0.25)
+            rates = {
+                kind: optax.adam(lambda step, rate=rate: rate * schedule(step))
+                for kind, rate in RATES.items()
+            }
+            optimizer = optax.partition(rates, space.is_logarithm)
+        visits = _descend(objective, optax.with_extra_args_support(optimizer), steps, bar)
+        best = min(range(len(visits)), key=lambda at: (not visits[at].converged, visits[at].loss))
+        values = [space.values(visit.point) for visit in visits]
+        tuned = space.learner_at(values[best])
+        model = fit_all_rows(tuned)
+    model.info.report()
+    history = {
+        "loss": np.array([visit.loss for visit in visits]),
+        "score": np.array([visit.score for visit in visits]),
+    }
+    return Tuning(
+        tuned, model, values[best], jax.tree.map(lambda *rows: np.stack(rows), *values) | history, best
+    )
+
+
+class _Visit(NamedTuple):
+    point: Tree
+    loss: float
+    gradient: Tree
+    score: float
+    converged: bool
+
+
+class _Objective:
+    """The loss and its gradient at a point. Each fold's fit starts from its last."""
+
+    def __init__(self, study: Study, space: Space, loss: Any, pull: float, threads: int) -> None:
+        self.space, self._study, self._loss, self._threads = space, study, loss, threads
+        self._pull = pull / sum(np.count_nonzero(rows.weight) for rows in study.held_out)
+        self._models: list[Any] = [None] * len(study.folds)
+        self._last: _Visit | None = None
+
+    def __call__(self, point: Tree) -> _Visit:
+        """Where a fit fails or is refused, the loss is infinite, but at the start that is an error."""
+        point = jax.tree.map(np.asarray, point)
+        if self._last and jax.tree.all(jax.tree.map(np.array_equal, point, self._last.point)):
+            return self._last
+        values = self.space.values(point)
+        try:
+            folds = spread(functools.partial(self._on_fold, values), len(self._models), self._threads)
+            losses, gradients, scores, models = zip(*folds, strict=True)
+            gradient = self.space.pull_back(
+                jax.tree.map(lambda *each: np.mean(each, axis=0), *gradients), values
+            )
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((losses, gradient))):
+                raise ValueError("the loss or its gradient is not finite at the start")
+        except ValueError:
+            if self._last is None:
+                raise
+            return _Visit(point, np.inf, jax.tree.map(np.zeros_like, point), np.nan, False)
+        total, self._models = float(np.mean(losses)), list(models)
+        for name, apart in self.space.spread_of_widths(point).items():
+            total += self._pull * np.log1p((apart / PULL_WIDTH) ** 2).sum()
+            slope = self._pull * 2 * apart / (PULL_WIDTH**2 + apart**2)
+            gradient[name] = gradient[name] + slope - slope.mean()
+        converged = all(model.info.status == Status.CONVERGED for model in models)
+        self._last = _Visit(point, total, cast(gradient, default_float()), float(np.mean(scores)), converged)
+        return self._last
+
+    def _on_fold(self, values: Tree, number: int) -> tuple[float, Tree, float, Any]:
+        study, held_out = self._study, self._study.held_out[number]
+        fold, longest = study.folds[number], max(len(fold.test) for fold in study.folds)
+        rows = study.rows(np.resize(fold.test, longest))  # One shape, and so one program, for every fold.
+
+        def loss(values: Tree) -> tuple[Array, Any]:
+            learner = self.space.learner_at(values)
+            model = learner.fit(
+                study.X,
+                study.y,
+                sample_weight=fold.weight(study.weight),
+                init=self._models[number],
+                progress=False,
+            )
+            if self._loss is None:
+                return default_loss(
+                    study, held_out, model, outputs_of(model, rows)[: len(fold.test)]
+                ), constant(model)
+            return users_loss(self._loss, held_out, decisions_of(model, rows)[: len(fold.test)]), constant(
+                model
+            )
+
+        with quietly():
+            (value, model), gradient = jax.value_and_grad(loss, has_aux=True)(cast(values, default_float()))
+        return (
+            float(value),
+            gradient,
+            study.score(number, np.asarray(decisions_of(model, rows))[: len(fold.test)])[0],
+            model,
+        )
+
+
+def _descend(objective: _Objective, optimizer: Any, steps: int, progress: Progress) -> list[_Visit]:
+    def visit(point: Tree) -> _Visit:
+        with jax.disable_jit(False):
+            return objective(point)
+
+    @jax.custom_jvp
+    def value_at(point: Tree) -> Array:
+        return jax.numpy.asarray(visit(point).loss)
+
+    @value_at.defjvp
+    def _(points: tuple[Tree], changes: tuple[Tree]) -> tuple[Array, Array]:
+        slopes = jax.tree.map(lambda slope, change: (change * slope).sum(), visit(*points).gradient, *changes)
+        return value_at(*points), sum(jax.tree.leaves(slopes))
+
+    visits = [objective(cast(objective.space.origin, default_float()))]
+    state = optimizer.init(visits[0].point)
+    while len(visits) < steps:
+        last = visits[-1]
+        progress.update(len(visits) / steps, f"loss {last.loss:.4g}, score {last.score:.4g}")
+        with jax.disable_jit():  # So that a line search is a Python loop, which can call `visit`.
+            extras = {"value": jax.numpy.asarray(last.loss), "grad": last.gradient, "value_fn": value_at}
+            update, state = optimizer.update(last.gradient, state, last.point, **extras)
+        tries = (
+            objective(
+                jax.tree.map(
+                    lambda at, by, halved=halved: at + np.asarray(by) / 2**halved, last.point, update
+                )
+            )
+            for halved in range(RETREATS)
+        )
+        visits.append(next((each for each in tries if np.isfinite(each.loss)), last))
+    return visits

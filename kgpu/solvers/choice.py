@@ -1,0 +1,55 @@
+"""Choosing a working set."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array
+from kgpu.core.loops import cut, fused
+from kgpu.solvers.problem import DualProblem
+
+# A round ends when its block's gap has fallen to this fraction: more steps would chase a stale gradient.
+ROUND_REDUCTION = 0.1
+# ... or after this many pair steps per variable of the working set.
+ROUND_STEPS = 8
+
+
+def choose(
+    problem: DualProblem, coef: Array, gradient: Array, tiles: Array, height: int, kept: Array
+) -> tuple[Array, Array]:
+    """The gap on the first `tiles` tiles, and a working set: as many of the worst violators as are `kept`.
+
+    Each row of a tile is a lane that offers only its best over all tiles. With the variables in random
+    order that is nearly the true top k, at a cost that follows the tiles in use.
+    """
+    best, tile = fused(functools.partial(_best_by_lane, height), problem.constraints, coef, gradient, tiles)
+    strongest = best.max(axis=1)
+    # Relative to the strongest, float32 (in which top_k is fast) keeps the order where it matters.
+    ranks = jnp.where(best > -jnp.inf, best - strongest[:, None], -jnp.inf).astype(jnp.float32)
+    lanes = lax.top_k(ranks, len(kept) // len(best))[1]
+    fresh = jnp.take_along_axis(tile, lanes, axis=1, mode="promise_in_bounds") * height + lanes
+    return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), kept])
+
+
+def _best_by_lane(
+    height: int, problem: DualProblem, coef: Array, gradient: Array, tiles: Array
+) -> tuple[Array, Array]:
+    """For each row of `problem.pulls` and each lane: the greatest value, and the tile that has it."""
+
+    def visit(tile: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        part, *point = jax.tree.map(lambda leaf: cut(leaf, tile * height, height), (problem, coef, gradient))
+        pulls, (best, where) = part.pulls(*point), found
+        return jnp.maximum(pulls, best), jnp.where(pulls > best, tile, where)
+
+    shape = (2 * max(problem.sums, 1), height)
+    return lax.fori_loop(np.int32(0), tiles, visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)))
+
+
+def idle_slots(chosen: Array, spare: bool) -> Array:
+    """A variable chosen twice counts only where it first appears. `spare` frees the last slot."""
+    slot = jnp.arange(len(chosen), dtype=jnp.int32)
+    first = jnp.where(chosen[:, None] == chosen, slot, len(chosen)).min(axis=1)
+    return (first < slot) | (slot == len(chosen) - 1) if spare else first < slot
