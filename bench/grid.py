@@ -33,7 +33,7 @@ def libsvm_converges(X, y, C, gamma):
     return SVC(C=C, gamma=gamma, max_iter=LIBSVM_STEPS).fit(X, y).fit_status_ == 0
 
 
-def run(names, folder):
+def run(names, folder, peers):
     print(
         "| set | scaling | fits | converged | worst true gap "
         "| false claims | only LIBSVM converged | seconds | slowest |"

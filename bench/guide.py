@@ -18,10 +18,11 @@ def load(folder, name, features):
     return X.toarray()[:, :features], y
 
 
-def run(folder):
+def run(names, folder, peers):
     print("| set | setting | correct | expected |\n|---|---|--:|--:|")
     is_right = True
-    for name, (features, (C, gamma), expected) in SETS.items():
+    for name in names:
+        features, (C, gamma), expected = SETS[name]
         (X, y), (X_test, y_test) = load(folder, name, features), load(folder, f"{name}.t", features)
         plain, tuned = kgpu.SVC(kgpu.RBF(1 / features)), kgpu.SVC(kgpu.RBF(gamma), C=C)
         learners = {"raw": plain, "scaled": kgpu.Scaled(plain, "range"), "tuned": kgpu.Scaled(tuned, "range")}

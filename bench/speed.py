@@ -1,28 +1,16 @@
 """Fit and predict beside scikit-learn and oneDAL, and check that the answers agree."""
 
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
 import numpy as np
 
 from bench.cases import CASES
 from bench.reference import gap_and_objective
+from bench.worker import in_own_process
 
 TOL = 1e-3
 # Two solutions agree if their dual objectives and their labels are this close. Labels differ on rows that
 # lie on the boundary, and on tied votes, which LIBSVM gives to the first class.
 OBJECTIVE_TOLERANCE = 1e-4
 LEAST_AGREEMENT = 0.99
-
-
-def measure(library, name, folder):
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / "result.npz"
-        subprocess.run([sys.executable, "-m", "bench.worker", library, name, str(folder), out], check=True)
-        with np.load(out) as result:
-            return dict(result)
 
 
 def run(names, folder, peers):
@@ -33,7 +21,9 @@ def run(names, folder, peers):
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     ratios, is_right = {}, True
     for name in names:
-        results = {library: measure(library, name, folder) for library in ("kgpu", *peers)}
+        results = {
+            library: in_own_process("bench.worker", library, name, folder) for library in ("kgpu", *peers)
+        }
         ours, (X, y) = results["kgpu"], CASES[name].load(folder)
         for library, result in results.items():
             gap, result["dual"] = gap_and_objective(

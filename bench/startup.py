@@ -26,11 +26,11 @@ learner.fit(X, data["y"]).predict(X[:{rows}])
 """
 
 
-def run(folder, peers):
+def run(names, folder, peers):
     from sklearn.datasets import load_iris
 
-    trials = [("iris", load_iris(return_X_y=True), 1, 0.25, "sklearn")]
-    if folder and "onedal" in peers:
+    trials = [("iris", load_iris(return_X_y=True), 1, 0.25, "sklearn")] if "iris" in names else []
+    if "a9a" in names and "onedal" in peers:
         X, y = CASES["a9a"].load(folder)
         trials.append(("a9a", (X.astype(np.float32), y), CASES["a9a"].C, CASES["a9a"].gamma, "onedal"))
     print("| case | kgpu, s | peer | peer, s | kgpu over peer |\n|---|--:|---|--:|--:|")

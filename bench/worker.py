@@ -1,7 +1,9 @@
 """One library on one case, in a process of its own, so that first calls and peak memory are its own."""
 
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -27,6 +29,15 @@ def best_time(function):
     while len(times) < REPEATS and sum(times) < PATIENCE:
         times.append(timed(function)[0])
     return min(times)
+
+
+def in_own_process(module, *arguments):
+    """The arrays that `python -m module arguments out` saves."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "result.npz"
+        subprocess.run([sys.executable, "-m", module, *map(str, arguments), out], check=True)
+        with np.load(out) as result:
+            return dict(result)
 
 
 def learners(library, C, gamma):

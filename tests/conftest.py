@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def x64(request):

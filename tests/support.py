@@ -1,10 +1,12 @@
 """Data, and references in plain NumPy float64."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
 import kgpu
+from kgpu.solvers.status import quietly
 
 both_solvers = pytest.mark.parametrize("solver", [kgpu.SMO, kgpu.ProjectedGradient])
 # One size for each of SMO's programs: a single block, and working sets.
@@ -47,3 +49,35 @@ def true_gap(model, K, y, cost, fit_intercept=True):
 
 def assert_close(actual, expected, atol=0.0, rtol=0.0):
     np.testing.assert_allclose(np.asarray(actual, float), expected, atol=atol, rtol=rtol, equal_nan=False)
+
+
+def assert_gradient(loss, arguments, *, reference=None, step=1e-6, rtol=1e-2, transform=lambda grad: grad):
+    """Check `grad(loss)`, with x64 off, against central differences in float64 along a random direction.
+
+    Each leaf moves alone, and then all together. `reference` is the loss solved tightly; it defaults to `loss`.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    leaves = [np.asarray(leaf, np.float32) for leaf in leaves]
+    slopes = jax.tree.leaves(transform(jax.grad(loss))(structure.unflatten(leaves)))
+    random = np.random.default_rng(0)
+    ways = [
+        random.uniform(0.5, 1.5, leaf.shape) * np.abs(leaf) * np.sign(slope)
+        for leaf, slope in zip(leaves, slopes, strict=True)
+    ]
+    for moving in [*np.eye(len(leaves)), np.ones(len(leaves))][: 1 if len(leaves) == 1 else None]:
+        with jax.enable_x64(True), quietly():  # As far as float64 allows is far enough.
+            ends = [
+                float(
+                    (reference or loss)(
+                        structure.unflatten(
+                            a + sign * m * way for a, m, way in zip(leaves, moving, ways, strict=True)
+                        )
+                    )
+                )
+                for sign in (step, -step)
+            ]
+        slope = sum(
+            m * (np.asarray(slope) * way).sum() for m, slope, way in zip(moving, slopes, ways, strict=True)
+        )
+        assert slope == pytest.approx((ends[0] - ends[1]) / (2 * step), rel=rtol, abs=0), moving
+        assert slope != 0

@@ -32,7 +32,10 @@ class OneProblem(Problems):
     table_shape = property(lambda self: (len(self.initial), 1))
 
     def build(self, index, size):
-        return jax.tree.map(lambda leaf: jnp.pad(leaf, (0, size - len(leaf))), self.problem), jnp.arange(size)
+        def pad(leaf):
+            return jnp.pad(leaf, (0, size - len(leaf))) if leaf.ndim else leaf
+
+        return jax.tree.map(pad, self.problem), jnp.arange(size)
 
     def start(self, index, problem, cells, last):
         return jnp.pad(self.initial, (0, len(cells) - len(self.initial)))
@@ -54,7 +57,10 @@ def test_repeated_rows_give_regression(solver, rows):
     target, above = np.sin(X[:, 0]), np.arange(rows) % 2
     row = np.arange(rows, dtype=np.int32) // 2
     b, reports = solve(
-        solver, X, DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0), np.zeros(rows)
+        solver,
+        X,
+        DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0, rows),
+        np.zeros(rows),
     )
     expected = SVR(gamma=0.3, epsilon=0.1, tol=1e-7).fit(X, target).predict(X)
     assert_close(rbf(X, X[row], 0.3) @ b + reports.level, expected, atol=1e-4)
@@ -64,7 +70,9 @@ def test_repeated_rows_give_regression(solver, rows):
 @both_sizes
 def test_two_sums_give_the_nu_classifier(solver, rows):
     X, y = blobs(rows)
-    problem = DualProblem(np.arange(rows, dtype=np.int32), np.zeros(rows), y - 1.0, y + 0.0, sums=2, group=y)
+    problem = DualProblem(
+        np.arange(rows, dtype=np.int32), np.zeros(rows), y - 1.0, y + 0.0, rows, sums=2, group=y
+    )
     b, reports = solve(solver, X, problem, 0.7 * (2.0 * y - 1))
     margin, intercept = (reports.level - reports.last_level) / 2, (reports.level + reports.last_level) / 2
     expected = NuSVC(nu=0.7, gamma=0.3, tol=1e-7).fit(X, y).decision_function(X)

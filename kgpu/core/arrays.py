@@ -48,10 +48,15 @@ def namespace(*trees: Tree) -> ModuleType:
 
 
 def constant(tree: Tree) -> Tree:
-    """`tree`, hidden from differentiation."""
-    return jax.tree.map(
-        lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree, is_leaf=_is_whole
-    )
+    """`tree`, hidden from differentiation. Under `grad` alone, that leaves NumPy arrays."""
+
+    def stop(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.core.Tracer):
+            return leaf
+        leaf = jax.lax.stop_gradient(leaf)
+        return leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
+
+    return jax.tree.map(stop, tree, is_leaf=_is_whole)
 
 
 def ceil_div(count: Array, step: int) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.arrays import Array, constant, is_traced, namespace
 from kgpu.core.precision import Double, default_float
 
 
@@ -47,18 +47,22 @@ class Checks:
             raise ValueError(
                 f"{name} must be one number or one per feature ({features}), but has shape {array.shape}"
             )
-        xp, got = namespace(array), "" if is_traced(array) else f", but is {array}"
-        self.require(~xp.isnan(array), f"{name} must not be NaN")
-        if sign != "any":
-            self.require(array > 0 if sign == "positive" else array >= 0, f"{name} must be {sign}{got}")
-        if not infinite:
-            self.require(xp.isfinite(array), f"{name} must be finite{got}")
+        plain = constant(array)
+        xp = namespace(plain)
+        conditions = {
+            "a number, not NaN": ~xp.isnan(plain),
+            sign: sign == "any" or (plain > 0 if sign == "positive" else plain >= 0),
+            "finite": infinite or xp.isfinite(plain),
+        }
+        for quality, condition in conditions.items():
+            if is_traced(condition) or not np.all(condition):
+                self.require(condition, f"{name} must be {quality}, but is {plain}")
         return array
 
     def matrix(self, name: str, value: Any) -> Double:
         """`value` as a finite matrix of rows by features, in float32 if that loses nothing, else float64."""
         matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value))
-        array = matrix.value
+        array = constant(matrix.value)
         if is_traced(array):
             self.require(namespace(array).isfinite(array), f"{name} must be finite")
             return matrix
@@ -91,9 +95,10 @@ class Checks:
             raise ValueError(
                 f"sample_weight must have one entry per row of X ({rows}), but has shape {weight.shape}"
             )
-        self.require(namespace(weight).isfinite(weight), "sample_weight contains NaN or infinity")
-        self.require(weight >= 0, "sample_weight contains negative values")
-        self.require((weight > 0).any(), "sample_weight is all zero")
+        plain = constant(weight)
+        self.require(namespace(plain).isfinite(plain), "sample_weight contains NaN or infinity")
+        self.require(plain >= 0, "sample_weight contains negative values")
+        self.require((plain > 0).any(), "sample_weight is all zero")
         return weight
 
 

@@ -80,6 +80,7 @@ class Survey(NamedTuple):
     fastest: Array  # the precision to start in
     careful: Array  # the precision to check in
     narrow: Tree  # float32 features, if the ladder has that rung
+    hidden: Array = 1.0  # how much noisier a product would be, if the ladder has none
 
 
 @pytree
@@ -122,6 +123,11 @@ class Gram:
     @property
     def fastest(self) -> Array:
         return self._surveyed.fastest
+
+    @property
+    def hidden_noise(self) -> Array:
+        """The factor by which `errors` understates those of a product, which a prediction may use."""
+        return self._surveyed.hidden
 
     def errors(self, rows: Array) -> tuple[Array, Array]:
         """`noise` and `reach` of `rows`: entry (i, j) is rounded by about eps * noise[i] * reach[j]."""
@@ -251,6 +257,8 @@ def _survey(gram: Gram) -> Survey:
     worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()
     delicate = worst > AMPLIFICATION_LIMIT
     careful = jnp.where(delicate, Precision.EXACT, Precision.WIDE).astype(jnp.int32)
+    if len(gram.ladder) == 1:
+        return Survey(reach, reach, careful, careful, None, worst)
     noise = reach * jnp.where(delicate, 1, amplification)
     if Precision.NARROW not in gram.ladder:
         return Survey(noise, reach, careful, careful, None)

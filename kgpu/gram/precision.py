@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array, Tree
+from kgpu.core.arrays import Array, Tree, is_traced
 from kgpu.core.precision import cast
 from kgpu.kernels.base import Kernel
 
@@ -40,6 +40,15 @@ def ladder_for(kernel: Kernel, rows: Tree, size: int, float32: bool) -> Ladder:
     if not kernel.has_product or (size < SMALL and count_features(rows) <= FEW_FEATURES):
         return (Precision.EXACT,)
     return tuple(Precision)[0 if float32 and kernel.tolerates_float32 and size >= SMALL else 1 :]
+
+
+def if_known(precision: Array) -> Precision | None:
+    """A precision as a static value, unless it is traced. A derivative compiles much sooner for one alone."""
+    return None if is_traced(precision) else Precision(int(np.max(precision)))
+
+
+def only(ladder: Ladder, precision: Precision | None) -> Ladder:
+    return ladder if precision is None else (max(precision, ladder[0]),)
 
 
 def on_ladder(ladder: Ladder, precision: Array, function: Callable[[Precision], Tree]) -> Tree:

@@ -33,8 +33,10 @@ from kgpu.gram.precision import (
     Precision,
     evaluate,
     evaluate_whole,
+    if_known,
     ladder_for,
     on_ladder,
+    only,
     prepare,
     tile_product,
 )
@@ -95,7 +97,9 @@ class Expansion:
         """
         precision = self.precision if default_float() == np.float32 else self.careful
         if is_traced(self, X, args):
-            return in_float64(_map_sealed, X, finish, self, precision, args, rowwise=True)
+            return in_float64(
+                _map_sealed, X, finish, self, precision, if_known(self.careful), args, rowwise=True
+            )
         return in_float64(self._map_known, finish, precision, X, args)
 
     def at_points(self, finish: Any, *args: Tree) -> Array:
@@ -185,7 +189,9 @@ def _anchors(points: Array, index: Array, places: Array) -> Array:
     return points[index[np.arange(ANCHORS) * places // ANCHORS]]
 
 
-def _map_sealed(X: Array, finish: Any, expansion: Any, precision: Array, args: Tree) -> Array:
+def _map_sealed(
+    X: Array, finish: Any, expansion: Any, precision: Array, careful: Precision | None, args: Tree
+) -> Array:
     """`Expansion.map` inside `in_float64`, where each `Double` of the expansion is a plain array."""
     if not is_traced(X):
         return expansion._map_known(finish, precision, X, args)
@@ -195,7 +201,7 @@ def _map_sealed(X: Array, finish: Any, expansion: Any, precision: Array, args: T
     anchors = constant(kernel.warp(_anchors(points, index, tiles * _width(groups))))
     height = min(expansion._height(X), len(X))
     ladder, wide = (expansion._ladder(anchors, height, float32) for float32 in (True, False))
-    smooth = functools.partial(_smooth_sums, groups, wide)
+    smooth = functools.partial(_smooth_sums, groups, only(wide, careful))
 
     def tile(rows: Array) -> Array:
         operands = kernel, anchors, slab, kernel.warp(rows)

@@ -189,10 +189,6 @@ class _Task(Task):
         is_centred = isinstance(self.kernel, Linear) and self.sums
         return constant(self.weight @ self.X / self.weight.sum()) if is_centred else None
 
-    @property
-    def training(self) -> Array:
-        return self.X if (origin := self.origin) is None else self.X - origin
-
     def problems(self, initial: Array, included: Array) -> ClassProblems:
         xp, weight = namespace(self.X), self.weight * self.class_weight[self.label]
         is_hard = xp.isinf(self.C)  # Apart, so that no derivative meets 0 x inf.

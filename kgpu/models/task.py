@@ -13,7 +13,7 @@ from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import fingerprint, replace
 from kgpu.core.seal import in_float64
 from kgpu.core.threads import count_sharers
-from kgpu.gram.precision import SMALL, Precision
+from kgpu.gram.precision import SMALL, Precision, if_known
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.expansion import Expansion
@@ -39,9 +39,13 @@ class Task(abc.ABC):
     valid: Array
 
     @property
+    def origin(self) -> Array:
+        """What to subtract from the rows before the solver sees them, or None."""
+        return None
+
+    @property
     def training(self) -> Array:
-        """The rows that the solver sees."""
-        return self.X
+        return self.X if (origin := self.origin) is None else self.X - origin
 
     @property
     def table_columns(self) -> int:
@@ -111,7 +115,8 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
     if not is_traced(task, warm):
         return in_float64(_fit_known, task, warm, progress)
     solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress)
-    model = in_float64(_finish, task, solutions, is_differentiated(task.weight), default_float())
+    careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
+    model = in_float64(_finish, task, solutions, is_differentiated(task.weight), careful, default_float())
     points = _points(task.kernel, task.X)
     points = points if isinstance(points, Double) else Double(points)
     return replace(model, expansion=replace(model.expansion, kernel=task.kernel, points=points))
@@ -141,23 +146,25 @@ def _solve(*args: Any) -> Solutions:
     return Solutions(Double(table), Double(namespace(table).stack(reports)))  # type: ignore[arg-type]
 
 
-def _finish(task: Task, solutions: Solutions, weight_moves: Array, dtype: np.dtype) -> Any:
+def _finish(
+    task: Task, solutions: Solutions, weight_moves: Array, careful: Precision | None, dtype: np.dtype
+) -> Any:
     solutions, dormant = (
         solutions._replace(reports=Report(*solutions.reports)),
         weight_moves & (task.weight == 0),
     )
     if is_traced(task):
         problems = task.problems(None, (task.weight > 0) | dormant)
-        solutions = differentiable(task.solver, task.kernel, task.training, problems, solutions)
+        solutions = differentiable(task.solver, task.kernel, task.training, problems, solutions, careful)
     return task.model(Outcome(task, solutions, dtype, dormant))
 
 
 def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
     """The models for known tasks on one X, with one solver. Each task of a run starts from the one before.
 
-    Runs with equal kernels share its values. `many` is as in `Learner.fit_each`.
+    Runs with the same Gram matrix share its values. `many` is as in `Learner.fit_each`.
     """
-    for _, alike in itertools.groupby(runs, lambda run: fingerprint(run[0].kernel)):
+    for _, alike in itertools.groupby(runs, lambda run: in_float64(_gram_key, run[0])):
         links = [(task, at > 0) for run in alike for at, task in enumerate(run)]
         first = links[0][0]
         if len(links) == 1 and not many:
@@ -171,6 +178,10 @@ def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
             tasks, is_warm = zip(*links[start : start + room], strict=True)
             solutions = in_float64(_solve_chain, tasks, is_warm, room)
             yield from (in_float64(_model, *pair) for pair in zip(tasks, solutions, strict=True))
+
+
+def _gram_key(task: Task) -> Any:
+    return fingerprint((task.kernel, task.origin))
 
 
 def _solve_chain(tasks: Sequence[Task], is_warm: Sequence[bool], room: int) -> list[Solutions]:

@@ -14,12 +14,14 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, ceil_div, constant, size_class
 from kgpu.core.derivatives import with_derivative_of, with_tangent
 from kgpu.core.loops import put, take, to_front
+from kgpu.core.pytree import replace
 from kgpu.gram.operator import PRODUCT_TILE, Columns, Gram
+from kgpu.gram.precision import Precision, only
 from kgpu.kernels.base import Kernel
 from kgpu.solvers.driver import Report, Solutions
 from kgpu.solvers.free_system import FreeSystem
 from kgpu.solvers.method import Solver
-from kgpu.solvers.problem import SNAP, DualProblem, Problems
+from kgpu.solvers.problem import DualProblem, Problems
 
 
 class _Roles(NamedTuple):
@@ -34,18 +36,33 @@ class _Roles(NamedTuple):
 
 
 def differentiable(
-    solver: Solver, kernel: Kernel, X: Array, problems: Problems, solutions: Solutions
+    solver: Solver,
+    kernel: Kernel,
+    X: Array,
+    problems: Problems,
+    solutions: Solutions,
+    careful: Precision | None,
 ) -> Solutions:
-    """`solutions`, which `solve` gave for these arguments, as a function of them. Call it in `in_float64`."""
-    smooth = functools.partial(_all_problems, solver.memory_mb)
+    """`solutions`, which `solve` gave for these arguments, as a function of them. Call it in `in_float64`.
+
+    `careful` is the precision that they need, if it is known.
+    """
+    smooth = functools.partial(_all_problems, solver.memory_mb, careful)
     values = solutions.table, solutions.reports
     return Solutions(*with_derivative_of(smooth, values, kernel, X, problems, *values))
 
 
 def _all_problems(
-    memory_mb: float, kernel: Kernel, X: Array, problems: Problems, table: Array, reports: Report
+    memory_mb: float,
+    careful: Precision | None,
+    kernel: Kernel,
+    X: Array,
+    problems: Problems,
+    table: Array,
+    reports: Report,
 ) -> tuple[Array, Report]:
     gram, size = Gram.of(kernel, X, problems.largest, float32=False).surveyed(), size_class(problems.largest)
+    gram = replace(gram, ladder=only(gram.ladder, careful))
     size = size if size <= PRODUCT_TILE else ceil_div(size, PRODUCT_TILE) * PRODUCT_TILE
 
     @jax.checkpoint
@@ -72,9 +89,8 @@ def _all_problems(
 
 
 def _find_roles(gram: Gram, problem: DualProblem, coef: Array, levels: Array, is_real: Array) -> _Roles:
-    at_lower, at_upper = (
-        jnp.abs(bound - coef) <= SNAP * jnp.abs(coef) for bound in (problem.lower, problem.upper)
-    )
+    snapped = problem.snapped(coef)
+    at_lower, at_upper = snapped == problem.lower, snapped == problem.upper
     system, is_absent = FreeSystem.of(problem, ~at_lower & ~at_upper), is_real & ~problem.present
     has_free = system.member.any(axis=1) if problem.sums else jnp.ones(1, bool)
 

@@ -147,7 +147,7 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
             objective=(gain + slope) / 2,
             steps=state.steps,
             squared_norm=gain - slope,
-            rounding=verdict.rounding,
+            rounding=verdict.rounding * gram.hidden_noise,
             careful=gram.careful,
             level=levels[0],
             last_level=levels[-1],

@@ -76,6 +76,13 @@ class DualProblem:
     def is_free(self, coef: Array) -> Array:
         return (coef > self.lower) & (coef < self.upper)
 
+    def snapped(self, coef: Array) -> Array:
+        """`coef`, with what only rounding keeps off a bound put on it."""
+        dust = SNAP * jnp.minimum(self.upper - self.lower, jnp.abs(coef).max())
+        return jnp.where(
+            coef - self.lower <= dust, self.lower, jnp.where(self.upper - coef <= dust, self.upper, coef)
+        )
+
     def frozen(self, which: Array, coef: Array) -> Self:
         """The problem with some variables held where they are."""
         return replace(
@@ -121,6 +128,7 @@ class DualProblem:
         """
         if self.sums == 0:
             return jnp.zeros(1)
+        coef = self.snapped(coef)
         free = self.by_group(self.is_free(coef), False)
         count, total = free.sum(axis=1), jnp.where(free, gradient, 0).sum(axis=1)
         return jnp.where(count > 0, total / jnp.maximum(count, 1), self.extremes(coef, gradient).middle)

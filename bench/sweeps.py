@@ -1,0 +1,123 @@
+"""`sweep` beside `GridSearchCV(n_jobs=-1)` and TorchKM: the same grid and folds, and a refit of the winner."""
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bench import guide
+from bench.cases import generated, real, standard
+from bench.worker import in_own_process, timed
+
+FOLDS = 5
+# Rows that a fold's score may differ by, on average over the grid.
+BORDERLINE_ROWS = 1.5
+
+
+class Grid(NamedTuple):
+    load: Callable
+    Cs: np.ndarray
+    gammas: np.ndarray
+
+
+def powers(first, last):
+    return 2.0 ** np.arange(first, last + 1, 2)
+
+
+def svmguide1(folder):
+    X, y = guide.load(folder, "svmguide1", 4)
+    return 2 * (X - X.min(axis=0)) / np.ptp(X, axis=0) - 1, y
+
+
+GRIDS = {
+    "spambase": Grid(real("spambase", standard), powers(-3, 9), powers(-11, -1)),
+    "svmguide1": Grid(svmguide1, powers(-5, 15), powers(-15, 3)),
+    "pendigits": Grid(real("pendigits", standard), powers(-1, 7), powers(-7, -1)),
+    "usps": Grid(real("usps"), powers(-1, 5), powers(-9, -5)),
+    "magic": Grid(real("magic04", standard), powers(-1, 5), powers(-5, -1)),
+    "generated": Grid(generated(2000, 20, 2, 0.8), powers(-3, 7), powers(-9, -1)),
+}
+
+
+def with_kgpu(grid, X, y, folds):
+    import kgpu
+
+    return lambda: kgpu.sweep(kgpu.SVC(), X, y, {"C": grid.Cs, "gamma": grid.gammas}, cv=folds).scores
+
+
+def with_grid_search(learner, grid, X, y, folds):
+    from sklearn.model_selection import GridSearchCV
+
+    def search():
+        found = (
+            GridSearchCV(learner, {"C": grid.Cs, "gamma": grid.gammas}, cv=folds, n_jobs=-1)
+            .fit(X, y)
+            .cv_results_
+        )
+        scores = [found[f"split{fold}_test_score"] for fold in range(FOLDS)]
+        return np.transpose(scores).reshape(len(grid.Cs), len(grid.gammas), FOLDS)
+
+    return search
+
+
+def with_torchkm(grid, X, y, folds):
+    """It follows the path of C for one gamma at a time, and gives only the mean over the folds."""
+    from torchkm import TorchKMSVC
+
+    fold = sum((number + 1) * np.bincount(test, minlength=len(y)) for number, (_, test) in enumerate(folds))
+    paths = [
+        TorchKMSVC(Cs=grid.Cs, nC=len(grid.Cs), cv=FOLDS, foldid=fold, rbf_sigma=gamma / 2)
+        for gamma in grid.gammas
+    ]
+    return lambda: 1 - np.transpose([path.fit(X, y).cv_mis_ for path in paths])[..., None]
+
+
+def measure(library, name, folder):
+    from sklearn.model_selection import StratifiedKFold
+
+    grid = GRIDS[name]
+    X, y = grid.load(folder)
+    folds = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(X, y))
+    if library == "onedal":
+        from sklearnex.svm import SVC
+
+        search = with_grid_search(SVC(), grid, X.astype(np.float32), y, folds)
+    elif library == "sklearn":
+        from sklearn.svm import SVC
+
+        search = with_grid_search(SVC(), grid, X, y, folds)
+    else:
+        search = (with_kgpu if library == "kgpu" else with_torchkm)(grid, X, y, folds)
+    first, scores = timed(search)
+    return {"first": first, "warm": timed(search)[0] if library == "kgpu" else first, "scores": scores}
+
+
+def run(names, folder, peers):
+    print(
+        "| grid | library | first, s | warm, s | over kgpu's first | best score | rows apart: mean | most |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    is_right = True
+    for name in names:
+        y, ours = GRIDS[name].load(folder)[1], None
+        for library in "kgpu", *(peer for peer in peers if peer != "torchkm" or len(set(y)) == 2):
+            result = in_own_process("bench.sweeps", library, name, folder)
+            ours, scores = ours or result, result["scores"]
+            own = ours["scores"].mean(axis=-1, keepdims=True) if library == "torchkm" else ours["scores"]
+            apart, best = np.abs(scores - own) * len(y) / FOLDS, scores.mean(axis=-1).max()
+            # LIBSVM is the reference. The others round or smooth the problem.
+            agrees = library != "sklearn" or apart.mean() <= BORDERLINE_ROWS
+            is_right &= agrees
+            warm = f"{ours['warm']:.2f}" if result is ours else ""
+            print(
+                f"| {name} | {library} | {result['first']:.2f} | {warm} "
+                f"| {result['first'] / ours['first']:.1f} | {best:.4f} | {apart.mean():.2f} "
+                f"| {apart.max():.0f}{'' if agrees else ' DISAGREES'} |",
+                flush=True,
+            )
+    return is_right
+
+
+if __name__ == "__main__":
+    np.savez(sys.argv[4], **measure(*sys.argv[1:4]))
