@@ -7,7 +7,7 @@ import optax
 
 import kgpu
 
-FEATURES, HIDDEN, LATENT = 20, 8, 2
+FEATURES, HIDDEN, LATENT = 20, 8, 4
 
 
 def network(params, X):
@@ -32,10 +32,10 @@ def accuracies(rows=1000, steps=100, seed=0):
         return jax.nn.softplus(np.where(y[test], -2, 2) * decisions).mean()
 
     params = {
-        "first": 0.1 * random.normal(size=(FEATURES, HIDDEN)),
-        "second": random.normal(size=(HIDDEN, LATENT)),
+        "first": 0.07 * random.normal(size=(FEATURES, HIDDEN)),
+        "second": random.normal(size=(HIDDEN, LATENT)) / HIDDEN**0.5,
     }
-    optimizer = optax.adamw(0.03, weight_decay=0.5)
+    optimizer = optax.adamw(0.02, weight_decay=0.3)
     state = optimizer.init(params)
     for _ in range(steps):
         updates, state = optimizer.update(

@@ -15,6 +15,11 @@ class Request(NamedTuple):
     weight: np.ndarray
 
 
+class Fitted(NamedTuple):
+    model: Any
+    decisions: np.ndarray | None = None  # of every row of X, where the fit has found them on its way
+
+
 class Learner(abc.ABC):
     """Hyperparameters. `fit` returns a model, and changes nothing."""
 
@@ -35,7 +40,7 @@ class Learner(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Any]:
+    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         """The model for each request, made as it is asked for. None warns or raises if its fit fails.
 
         The learners differ only in `cheap_fields`, which rise within each run of one weight. `many` says

@@ -13,7 +13,7 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
-from kgpu.models.learner import Learner, Request, by_weight
+from kgpu.models.learner import Fitted, Learner, Request, by_weight
 
 # The methods of a model whose first argument is X.
 _TAKE_ROWS = frozenset({"decision_function", "pairwise_decisions", "predict", "predict_index", "score"})
@@ -57,14 +57,12 @@ class Scaled(Learner):
         return ScaledModel(model, scaling, column_names(X))
 
     @classmethod
-    def fit_each(
-        cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False
-    ) -> Iterator["ScaledModel"]:
+    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         for run in by_weight(requests):
             scaling, scaled = run[0].learner._learn(X, run[0].weight)
             inner = [Request(learner.learner, weight) for learner, weight in run]
-            for model in inner[0].learner.fit_each(inner, scaled, y, many=many):
-                yield ScaledModel(model, scaling, column_names(X))
+            for model, decisions in inner[0].learner.fit_each(inner, scaled, y, many=many):
+                yield Fitted(ScaledModel(model, scaling, column_names(X)), decisions)
 
     def _learn(self, X: Any, sample_weight: Any) -> tuple[Scaling, Double]:
         check_choice("method", self.method, ("standard", "range"))

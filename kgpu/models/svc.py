@@ -15,9 +15,10 @@ from kgpu.kernels.custom import resolve_for_fit
 from kgpu.kernels.dot import Linear
 from kgpu.kernels.radial import RBF
 from kgpu.models.class_problems import ClassProblems, Scheme
-from kgpu.models.learner import Learner, Request, by_weight
-from kgpu.models.svc_model import SVCModel
+from kgpu.models.learner import Fitted, Learner, Request, by_weight
+from kgpu.models.svc_model import SVCModel, class_scores
 from kgpu.models.task import Outcome, Task, fit_runs, fit_task
+from kgpu.solvers.driver import Report
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
 
@@ -71,9 +72,7 @@ class SVC(Learner):
         return model
 
     @classmethod
-    def fit_each(
-        cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False
-    ) -> Iterator[SVCModel]:
+    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         data, runs = _Data.of(X, y, None, Checks()), []
         for (first, weight), *others in by_weight(requests):
             task = first._task(data, weight, Checks())
@@ -194,6 +193,13 @@ class _Task(Task):
         is_hard = xp.isinf(self.C)  # Apart, so that no derivative meets 0 x inf.
         cost = xp.where(is_hard & (weight > 0), np.inf, xp.where(is_hard, 0, self.C) * weight)
         return ClassProblems.of(self.scheme, self.label, cost, included, initial, self.sums, self.variables)
+
+    def decisions(self, model: SVCModel, products: Array, reports: Report) -> Array:
+        return (
+            None
+            if self.scheme.pairwise
+            else class_scores(self.scheme, products + reports.level, self.present)
+        )
 
     def model(self, outcome: Outcome) -> SVCModel:
         group, intercept, normals = (

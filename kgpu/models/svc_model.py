@@ -95,7 +95,7 @@ class SVCModel(Classifier):
 
         One against one gives each class its votes, plus a tie-breaker of less than a third.
         """
-        return self._evaluate(X, _class_scores)
+        return self._evaluate(X, class_scores)
 
     def pairwise_decisions(self, X: Any) -> jax.Array:
         """Shape (rows, pairs): the decision values behind the votes of a one-vs-one model."""
@@ -187,7 +187,8 @@ def _unchanged(scheme: Scheme, decisions: Array, present: Array) -> Array:
     return decisions
 
 
-def _class_scores(scheme: Scheme, decisions: Array, present: Array) -> Array:
+def class_scores(scheme: Scheme, decisions: Array, present: Array) -> Array:
+    """From each problem's decision values to what `decision_function` gives."""
     if scheme.classes == 2:
         return decisions[:, 0]
     xp = namespace(decisions)

@@ -17,6 +17,7 @@ from kgpu.gram.precision import SMALL, Precision, if_known
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.expansion import Expansion
+from kgpu.models.learner import Fitted
 from kgpu.solvers.chain import Chain
 from kgpu.solvers.derivative import differentiable
 from kgpu.solvers.driver import Report, Solutions, solve
@@ -58,6 +59,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def model(self, outcome: "Outcome") -> Any:
         """The model, which has an `expansion` and an `info`."""
+
+    def decisions(self, model: Any, products: Array, reports: Report) -> Array:
+        """The model's decision values on the training rows, if K b gives them; else None."""
+        return None
 
 
 class Outcome:
@@ -142,7 +147,7 @@ def _solutions(
 
 
 def _solve(*args: Any) -> Solutions:
-    table, reports = _solutions(*args)
+    table, reports, _ = _solutions(*args)
     return Solutions(Double(table), Double(namespace(table).stack(reports)))  # type: ignore[arg-type]
 
 
@@ -159,7 +164,7 @@ def _finish(
     return task.model(Outcome(task, solutions, dtype, dormant))
 
 
-def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
+def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Fitted]:
     """The models for known tasks on one X, with one solver. Each task of a run starts from the one before.
 
     Runs with the same Gram matrix share its values. `many` is as in `Learner.fit_each`.
@@ -168,7 +173,7 @@ def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
         links = [(task, at > 0) for run in alike for at, task in enumerate(run)]
         first = links[0][0]
         if len(links) == 1 and not many:
-            yield fit_task(first, None, False)
+            yield Fitted(fit_task(first, None, False))
             continue
         budget = CHAIN_SHARE * first.solver.memory_mb * 2**20 / count_sharers()
         room = int(
@@ -177,7 +182,14 @@ def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Any]:
         for start in range(0, len(links), room):
             tasks, is_warm = zip(*links[start : start + room], strict=True)
             solutions = in_float64(_solve_chain, tasks, is_warm, room)
-            yield from (in_float64(_model, *pair) for pair in zip(tasks, solutions, strict=True))
+            yield from (in_float64(_fitted, *pair) for pair in zip(tasks, solutions, strict=True))
+
+
+def _fitted(task: Task, solutions: Solutions) -> Fitted:
+    model, products = _model(task, solutions), solutions.products
+    return Fitted(
+        model, None if products is None else task.decisions(model, products[: len(task.X)], solutions.reports)
+    )
 
 
 def _gram_key(task: Task) -> Any:
@@ -187,9 +199,12 @@ def _gram_key(task: Task) -> Any:
 def _solve_chain(tasks: Sequence[Task], is_warm: Sequence[bool], room: int) -> list[Solutions]:
     included, first = np.any([task.weight > 0 for task in tasks], axis=0), tasks[0]
     chain = Chain.of([task.problems(None, included) for task in tasks], is_warm, room)
-    table, reports = solve(first.solver, first.kernel, first.training, chain, True, np.False_, False)
+    table, reports, products = solve(
+        first.solver, first.kernel, first.training, chain, True, np.False_, False
+    )
     tables = table.reshape(room, *chain.shape)
+    products = products.reshape(tables.shape) if products is not None and included.all() else [None] * room
     return [
-        Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)))
+        Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)), products[at])
         for at in range(len(tasks))
     ]

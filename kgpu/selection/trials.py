@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kgpu.core.precision import default_float
 from kgpu.core.progress import Progress
 from kgpu.core.pytree import fingerprint
 from kgpu.core.threads import spread
@@ -69,7 +70,7 @@ class Trials:
         """A candidate's model of all rows, made by the programs that the folds have compiled."""
         learner, study = self._candidates[at], self._study
         models = learner.fit_each([Request(learner, study.weight)], X, study.y, many=self._is_many(at))
-        return spread(lambda _: next(models), 1, self._threads)[0]
+        return spread(lambda _: next(models).model, 1, self._threads)[0]
 
     def _is_many(self, at: int) -> bool:
         return any(at in kin and len(kin) > 1 for kin in self._kin)
@@ -82,15 +83,18 @@ class Trials:
         for fold in folds:
             rows = study.rows(study.folds[fold].test)
             for at in kin:
-                self.results[at][fold] = self._judge(next(models), fold, rows)
+                self.results[at][fold] = self._judge(*next(models), fold, rows)
                 self._done += 1
                 self._progress.update(min(self._done / (len(self.results) * len(study.folds)), 0.99))
 
-    def _judge(self, model: Any, fold: int, rows: Any) -> Trial:
+    def _judge(self, model: Any, known: np.ndarray | None, fold: int, rows: Any) -> Trial:
         support, info = len(getattr(model, "support", ())), model.info
         try:
             if info.status < Status.OVERFLOW:
-                decisions = np.asarray(decisions_of(model, rows))
+                decisions = (
+                    decisions_of(model, rows) if known is None else known[self._study.folds[fold].test]
+                )
+                decisions = np.asarray(decisions, default_float())
                 return Trial(
                     self._study.score(fold, decisions),
                     info,

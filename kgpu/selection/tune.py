@@ -95,7 +95,7 @@ def tune(
 
     def fit_all_rows(learner: Any) -> Any:
         models = learner.fit_each([Request(learner, study.weight)], X, study.y)
-        return spread(lambda _: next(models), 1, threads)[0]  # With the programs that the folds use.
+        return spread(lambda _: next(models).model, 1, threads)[0]  # With the programs that the folds use.
 
     with Progress(progress, "tune") as bar:
         space = Space.of(put(learner, locate(learner, "kernel"), fit_all_rows(learner).kernel), params)

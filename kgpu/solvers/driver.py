@@ -54,6 +54,7 @@ class Report(NamedTuple):
 class Solutions(NamedTuple):
     table: Array
     reports: Report  # an entry per problem in each field
+    products: Array = None  # K b in the table's layout, if a chain had it in float64
 
 
 class _Job(NamedTuple):
@@ -67,7 +68,7 @@ class _Run(NamedTuple):
     is_begun: Array
     state: Any
     workspace: Any  # kept only where problems follow one another
-    table: Array  # flattened
+    table: Array  # flattened; a chain has a second column, for K b
     reports: Array  # a row per problem
 
 
@@ -102,7 +103,10 @@ def solve(
         table, reports = _supervise(
             method, job, problems.count if valid else 0, workers, Progress(progress, "fit")
         )
-    return Solutions(table.reshape(problems.table_shape), Report(*reports[: problems.count].T))
+    coef, *products = (column.reshape(problems.table_shape) for column in table.T)
+    return Solutions(
+        coef, Report(*reports[: problems.count].T), *([] if not traced and uses_float32 else products)
+    )
 
 
 @program(static_argnums=0, donate_argnums=2)
@@ -157,7 +161,9 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
             is_begun=verdict.running,
             state=state,
             workspace=workspace if job.problems.is_chain else None,
-            table=put(run.table, cells, coef),
+            table=put(
+                run.table, cells, jnp.stack([coef, problem.linear - gradient][: run.table.shape[1]], axis=1)
+            ),
             reports=paste(run.reports, jnp.stack(report)[None], run.index),
         )
         return run, until - state.work
@@ -193,7 +199,7 @@ def _blank_run(method: Method, job: _Job) -> _Run:
         is_begun=np.False_,
         state=state,
         workspace=workspace,
-        table=zeros((math.prod(job.problems.table_shape),)),
+        table=zeros((math.prod(job.problems.table_shape), 1 + job.problems.is_chain)),
         reports=zeros((job.problems.room, len(Report._fields))),
     )
 
