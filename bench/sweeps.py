@@ -1,4 +1,4 @@
-"""`sweep` beside `GridSearchCV(n_jobs=-1)` and TorchKM: the same grid and folds, and a refit of the winner."""
+"""`sweep` beside `GridSearchCV(n_jobs=-1)` and TorchKM: the same grid and folds, and the winner refitted."""
 
 import sys
 from collections.abc import Callable

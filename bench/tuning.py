@@ -33,7 +33,8 @@ def compare(X, y, X_test, y_test):
 
 def run(names, folder, peers):
     print(
-        "| set | splits | grid, % | tune, % | tune's own score, % | first split: grid | tune | tune: first, s | last, s |"
+        "| set | splits | grid, % | tune, % | tune's own score, % "
+        "| first split: grid | tune | tune: first, s | last, s |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in names:
@@ -43,7 +44,8 @@ def run(names, folder, peers):
             )
             plain, warped = results.mean(axis=0)
             print(
-                f"| deep | 5 | {plain:.1f} | {warped:.1f} | | {results[0, 0]:.1f} | {results[0, 1]:.1f} | | {seconds / 5:.1f} |"
+                f"| deep | 5 | {plain:.1f} | {warped:.1f} | "
+                f"| {results[0, 0]:.1f} | {results[0, 1]:.1f} | | {seconds / 5:.1f} |"
             )
             continue
         results = np.array([compare(*split) for split in splits(folder, name)])

@@ -54,7 +54,7 @@ def assert_close(actual, expected, atol=0.0, rtol=0.0):
 def assert_gradient(loss, arguments, *, reference=None, step=1e-6, rtol=1e-2, transform=lambda grad: grad):
     """Check `grad(loss)`, with x64 off, against central differences in float64 along a random direction.
 
-    Each leaf moves alone, and then all together. `reference` is the loss solved tightly; it defaults to `loss`.
+    Each leaf moves alone, and then all together. `reference` is the loss solved tightly.
     """
     leaves, structure = jax.tree.flatten(arguments)
     leaves = [np.asarray(leaf, np.float32) for leaf in leaves]

@@ -17,6 +17,7 @@ import kgpu
 from kgpu.core.precision import float64_scope
 from kgpu.core.pytree import pytree
 from kgpu.core.seal import in_float64
+from kgpu.models import twins
 from kgpu.solvers import driver
 from kgpu.solvers.problem import DualProblem, Problems
 from kgpu.solvers.projection import find_shift
@@ -59,7 +60,7 @@ def test_repeated_rows_give_regression(solver, rows):
     b, reports = solve(
         solver,
         X,
-        DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0, rows),
+        DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0, np.int32(rows)),
         np.zeros(rows),
     )
     expected = SVR(gamma=0.3, epsilon=0.1, tol=1e-7).fit(X, target).predict(X)
@@ -71,7 +72,7 @@ def test_repeated_rows_give_regression(solver, rows):
 def test_two_sums_give_the_nu_classifier(solver, rows):
     X, y = blobs(rows)
     problem = DualProblem(
-        np.arange(rows, dtype=np.int32), np.zeros(rows), y - 1.0, y + 0.0, rows, sums=2, group=y
+        np.arange(rows, dtype=np.int32), np.zeros(rows), y - 1.0, y + 0.0, np.int32(rows), sums=2, group=y
     )
     b, reports = solve(solver, X, problem, 0.7 * (2.0 * y - 1))
     margin, intercept = (reports.level - reports.last_level) / 2, (reports.level + reports.last_level) / 2
@@ -183,3 +184,19 @@ def test_other_kernels_share_programs_too(kernel, compilations):
         X = X @ X.T if isinstance(kernel, kgpu.Precomputed) else X
         kgpu.SVC(kernel).fit(X, y).predict(X)
     assert compilations == []
+
+
+@pytest.mark.parametrize(("classes", "C"), [(2, 0.7), (2, np.inf), (3, 0.7)])
+def test_repeated_rows_are_merged_and_dealt_out_again(classes, C, monkeypatch):
+    random = np.random.default_rng(0)
+    X = random.integers(4, size=(3000, 4)).astype(float)
+    y = (X.sum(axis=1) + (np.inf > C) * random.normal(size=3000)).astype(int) // 3 % classes
+    weight, learner = random.choice([0, 0.3, 1, 7], 3000), kgpu.SVC(kgpu.RBF(0.5), C, solver=kgpu.SMO(1e-6))
+    merged = learner.fit(X, y, sample_weight=weight)
+    assert learner.fit(X, y, sample_weight=weight, init=merged).info.steps < merged.info.steps / 10
+    monkeypatch.setattr(twins, "LEAST_ROWS", np.inf)
+    plain = learner.fit(X, y, sample_weight=weight)
+    assert_close(merged.pairwise_decisions(X), plain.pairwise_decisions(X), atol=1e-4)
+    if classes == 2:
+        assert true_gap(merged, rbf(X, X, 0.5), y, np.where(weight > 0, C, 0) * weight) <= 2e-6
+    assert merged.info.steps < plain.info.steps

@@ -24,7 +24,7 @@ def test_it_finds_the_features_that_matter():
     )
     assert tuned.history["gamma"].shape == (30, 12)
     assert tuned.history["loss"].argmin() == tuned.best_step
-    assert tuned.learner.C == tuned.history["C"][tuned.best_step]
+    assert tuned.history["C"][tuned.best_step] == tuned.learner.C
 
 
 def test_the_pull_holds_gammas_together():

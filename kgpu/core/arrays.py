@@ -88,7 +88,7 @@ def pad_rows(array: Array, *sizes: int) -> Array:
 
 
 def scatter_rows(size: int, index: Array, values: Array) -> Array:
-    """`size` rows of zeros with `values` at `index`. Indices past the end are dropped; others are distinct."""
+    """`size` rows of zeros with `values` at `index`. Those past the end are dropped; others are distinct."""
     shape = (size, *values.shape[1:])
     if is_traced(index, values):
         return jnp.zeros(shape, values.dtype).at[index].set(values, mode="drop", unique_indices=True)

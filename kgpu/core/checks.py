@@ -49,8 +49,8 @@ class Checks:
             )
         plain = constant(array)
         xp = namespace(plain)
+        self.require(~xp.isnan(plain), f"{name} must not be NaN")
         conditions = {
-            "a number, not NaN": ~xp.isnan(plain),
             sign: sign == "any" or (plain > 0 if sign == "positive" else plain >= 0),
             "finite": infinite or xp.isfinite(plain),
         }

@@ -48,11 +48,11 @@ def with_tangent(value: Tree, tangent: Callable[..., Tree], *args: Tree) -> Tree
 
         def linearise(function: Callable[..., Tree]) -> Tree:
             def part(moved: dict[int, Array]) -> Tree:
-                return function(*structure.unflatten((dict(enumerate(leaves)) | moved).values()))
+                return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
             return jax.jvp(part, ({at: leaves[at] for at in moving},), (moving,))[1]
 
-        return value, tangent(value, linearise, *structure.unflatten(leaves))
+        return value, tangent(value, linearise, *jax.tree.unflatten(structure, leaves))
 
     return identity(jax.lax.stop_gradient(value), leaves)
 

@@ -26,14 +26,17 @@ def make_folds(cv: Any, X: Any, y: Any, strata: np.ndarray, groups: Any, seed: i
         cv, groups = cv.split(X, y, groups), None
     group = None if groups is None else distinct_values("groups", as_vector("groups", groups, rows))[1]
     if isinstance(cv, str) or not np.iterable(cv):
-        check_integer("cv", cv, 2)
+        count: Any = cv
+        check_integer("cv", count, 2)
         check_integer("seed", seed, 0)
         units, kind = (rows, "rows") if group is None else (group.max() + 1, "groups")
-        if cv > units:
+        if count > units:
             raise ValueError(f"cv asks for {cv} folds, but there are only {units} {kind}")
         random = np.random.default_rng(seed)
-        fold = _deal_rows(strata, cv, random) if group is None else _deal_groups(strata, group, cv, random)
-        return [Fold(np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(cv)]
+        fold = (
+            _deal_rows(strata, count, random) if group is None else _deal_groups(strata, group, count, random)
+        )
+        return [Fold(np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(count)]
 
     folds = [_checked(number, pair, rows) for number, pair in enumerate(cv)]
     if not folds:
@@ -64,7 +67,7 @@ def _deal_groups(
 
 
 def _checked(number: int, pair: Any, rows: int) -> Fold:
-    if not np.iterable(pair) or len(pair) != 2:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
         raise ValueError("cv must be a number of folds, a splitter, or a list of (train, test) row numbers")
     sides = []
     for name, side in zip(Fold._fields, map(np.asarray, pair), strict=True):

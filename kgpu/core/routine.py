@@ -28,7 +28,7 @@ Ports: TypeAlias = list[Tree]
 
 
 class Derivative(NamedTuple):
-    """Which derivative to take. It maps a routine's inputs, followed by *seeds*, to tangents or cotangents."""
+    """Which derivative to take. It maps a routine's inputs, and then *seeds*, to tangents or cotangents."""
 
     moving: tuple[int, ...]  # inputs
     wanted: tuple[int, ...]  # outputs
@@ -116,7 +116,8 @@ class Mapped(Routine):
         stacked = self.stacked or [True] * (max(derivative.wanted) + 1)
         batched, stacked = derivative.arrange(self.batched, stacked)
         single = [
-            _shapes(port, lambda shape, s=stack: shape[s:]) for port, stack in zip(like, stacked, strict=True)
+            _shapes(port, lambda shape: shape[1:]) if stack else port
+            for port, stack in zip(like, stacked, strict=True)
         ]
         return Mapped(self.routine.derived(derivative, single), batched, stacked, like)
 
@@ -135,6 +136,7 @@ class _Call:
 
     def __post_init__(self) -> None:
         self.outputs: Any = jax.tree.structure(self.like)
+        self.inputs: Any = None
         self._traces: dict[Any, Any] = {}
 
     def bind(self, ports: Ports) -> Ports:

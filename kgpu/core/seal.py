@@ -133,4 +133,4 @@ def _narrow_like(output: Array, like: Tree) -> Tree:
     dtype, output = jax.tree.leaves(like)[0].dtype, _widen(output)
     if len(jax.tree.leaves(like)) == 2:
         return Double.split(output, dtype)
-    return jax.tree.structure(like).unflatten([_narrow(output, dtype)])
+    return jax.tree.map(lambda _: _narrow(output, dtype), like)

@@ -39,8 +39,8 @@ def tile_sum(
     leaves, structure = jax.tree.flatten(tuple(parts))
     owners = [at for at, part in enumerate(parts) for _ in jax.tree.leaves(part)]
     routine = _Tiled(
-        function=lambda ports: [function(*structure.unflatten(ports[len(guides) :]))],
-        locate=lambda ports, tile: locate(guide_structure.unflatten(ports[: len(guides)])[1], tile),
+        function=lambda ports: [function(*jax.tree.unflatten(structure, ports[len(guides) :]))],
+        locate=lambda ports, tile: locate(jax.tree.unflatten(guide_structure, ports[: len(guides)])[1], tile),
         inputs=[None] * len(guides) + owners,
         outputs=[-1],
         like=[jax.ShapeDtypeStruct(shape, np.float64)],

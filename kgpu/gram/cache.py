@@ -82,7 +82,7 @@ class RowCache(NamedTuple):
 def subtract_rows(
     out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, count: Array
 ) -> Array:
-    """`out` less the first `count` rows at `slots`, times `weights`, on the first `tiles` tiles of a store."""
+    """`out` less the first `count` rows at `slots`, times `weights`, on the first `tiles` tiles."""
     passes = steps_to_cover(count, UNROLL)
     return fused(_subtract_rows, out, store, capacity, tiles, slots, weights.astype(store.dtype), passes)
 

@@ -185,7 +185,7 @@ class Gram:
         return lax.fori_loop(*span, update, out)
 
     def product(self, rows: Array, count: Array, vector: Columns) -> Array:
-        """`K[rows] @ vector`, in the careful precision and with derivatives. Only the first `count` are set."""
+        """`K[rows] @ vector`, in the careful precision and with derivatives, for the first `count` rows."""
         if isinstance(self.kernel, Lookup):  # By tiles, each would have a cotangent as large as the matrix.
             matrix = self.kernel.matrix.astype(jnp.float64)
             dense = jnp.zeros(len(matrix)).at[vector.rows].add(vector.weights)

@@ -44,7 +44,7 @@ def ladder_for(kernel: Kernel, rows: Tree, size: int, float32: bool) -> Ladder:
 
 def if_known(precision: Array) -> Precision | None:
     """A precision as a static value, unless it is traced. A derivative compiles much sooner for one alone."""
-    return None if is_traced(precision) else Precision(int(np.max(precision)))
+    return None if is_traced(precision) else Precision(int(np.asarray(precision).max()))
 
 
 def only(ladder: Ladder, precision: Precision | None) -> Ladder:
@@ -91,6 +91,5 @@ def tile_product(
 ) -> Array:
     """K(A, B) @ weights, for a kernel and its anchors, in a form whose derivatives are quick."""
     kernel, anchors = shared
-    return (
-        evaluate(kernel, *(prepare(kernel, rows, anchors, precision) for rows in (A, B)), precision) @ weights
-    )
+    A, B = (prepare(kernel, rows, anchors, precision) for rows in (A, B))
+    return evaluate(kernel, A, B, precision) @ weights

@@ -67,7 +67,7 @@ class SVC(Learner):
         """
         checks = Checks()
         task = self._task(_Data.of(X, y, classes, checks), sample_weight, checks)
-        model = fit_task(task, _warm_start(init, task.scheme, len(task.label)), progress)
+        model = fit_task(task, _warm_start(init, task.scheme, len(task.target)), progress)
         model.info.report()
         return model
 
@@ -105,7 +105,7 @@ class SVC(Learner):
             X=data.X,
             weight=weight,
             valid=checks.passed,
-            label=data.label,
+            target=data.label,
             C=C,
             class_weight=class_weight,
             present=present,
@@ -168,7 +168,7 @@ class _Task(Task):
     X: Any
     weight: Array
     valid: Array
-    label: Array
+    target: Array
     C: Array
     class_weight: Array
     present: Array
@@ -188,11 +188,16 @@ class _Task(Task):
         is_centred = isinstance(self.kernel, Linear) and self.sums
         return constant(self.weight @ self.X / self.weight.sum()) if is_centred else None
 
-    def problems(self, initial: Array, included: Array) -> ClassProblems:
-        xp, weight = namespace(self.X), self.weight * self.class_weight[self.label]
+    @property
+    def cost(self) -> Array:
+        xp, weight = namespace(self.X), self.weight * self.class_weight[self.target]
         is_hard = xp.isinf(self.C)  # Apart, so that no derivative meets 0 x inf.
-        cost = xp.where(is_hard & (weight > 0), np.inf, xp.where(is_hard, 0, self.C) * weight)
-        return ClassProblems.of(self.scheme, self.label, cost, included, initial, self.sums, self.variables)
+        return xp.where(is_hard & (weight > 0), np.inf, xp.where(is_hard, 0, self.C) * weight)
+
+    def problems(self, initial: Array, included: Array) -> ClassProblems:
+        return ClassProblems.of(
+            self.scheme, self.target, self.cost, included, initial, self.sums, self.variables
+        )
 
     def decisions(self, model: SVCModel, products: Array, reports: Report) -> Array:
         return (
@@ -203,7 +208,7 @@ class _Task(Task):
 
     def model(self, outcome: Outcome) -> SVCModel:
         group, intercept, normals = (
-            self.label[outcome.support] * self.scheme.pairwise,
+            self.target[outcome.support] * self.scheme.pairwise,
             outcome.reports.level,
             None,
         )

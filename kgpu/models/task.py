@@ -18,6 +18,7 @@ from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.expansion import Expansion
 from kgpu.models.learner import Fitted
+from kgpu.models.twins import Twins
 from kgpu.solvers.chain import Chain
 from kgpu.solvers.derivative import differentiable
 from kgpu.solvers.driver import Report, Solutions, solve
@@ -36,6 +37,7 @@ class Task(abc.ABC):
     kernel: Kernel
     solver: Solver
     X: Any
+    target: Array  # class indices, or values
     weight: Array
     valid: Array
 
@@ -51,6 +53,11 @@ class Task(abc.ABC):
     @property
     def table_columns(self) -> int:
         return 1
+
+    @property
+    @abc.abstractmethod
+    def cost(self) -> Array:
+        """The most that each row's coefficients may be in size. It is in proportion to the weight."""
 
     @abc.abstractmethod
     def problems(self, initial: Array, included: Array) -> Problems:
@@ -138,12 +145,18 @@ def _model(task: Task, solutions: Solutions) -> Any:
 def _solutions(
     task: Task, warm: tuple[Array, Array] | None, tight: Array, progress: bool | None
 ) -> Solutions:
-    # A cold start is a warm one from zero, so that both are one program.
-    initial = np.zeros((len(task.X), task.table_columns))
-    if warm is not None:
-        initial = scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
+    initial = None if warm is None else scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
+    whole, twins = task, None
+    if not is_traced(task) and task.valid and not isinstance(task.kernel, Precomputed):
+        twins = Twins.find(task.X, task.target, task.weight)
+    if twins:
+        task, initial = (
+            replace(task, weight=twins.merge(task.weight)),
+            None if initial is None else twins.merge(initial),
+        )
     problems = task.problems(initial, task.weight > 0)
-    return solve(task.solver, task.kernel, task.training, problems, task.valid, tight, progress)
+    solutions = solve(task.solver, task.kernel, task.training, problems, task.valid, tight, progress)
+    return solutions._replace(table=twins.deal(solutions.table, whole.cost)) if twins else solutions
 
 
 def _solve(*args: Any) -> Solutions:
@@ -173,7 +186,9 @@ def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Fitted]:
         links = [(task, at > 0) for run in alike for at, task in enumerate(run)]
         first = links[0][0]
         if len(links) == 1 and not many:
-            yield Fitted(fit_task(first, None, False))
+            # A warm start from nothing, so that warm starts which follow find their program compiled.
+            nothing = np.zeros(0, int), Double(np.zeros((0, first.table_columns)))
+            yield Fitted(fit_task(first, nothing, False))
             continue
         budget = CHAIN_SHARE * first.solver.memory_mb * 2**20 / count_sharers()
         room = int(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgpu.core.labels import Labels, index_of_decisions
+from kgpu.models.regressor import r2
 
 
 class HeldOut(NamedTuple):
@@ -29,7 +30,7 @@ def _tallies(rows: HeldOut, decisions: np.ndarray) -> list[np.ndarray]:
         (predicted, rows.weight),
         (predicted, rows.weight * (predicted == rows.truth)),
     )
-    return [np.bincount(*part, minlength=classes) for part in parts]
+    return [np.bincount(index, weight, classes) for index, weight in parts]
 
 
 def _accuracy(rows: HeldOut, decisions: np.ndarray) -> float:
@@ -109,7 +110,8 @@ _FOR_TARGET: dict[str | None, dict[str, Metric]] = {
 
 def choose_metrics(metric: Any, target: str | None, held_out: list[HeldOut]) -> dict[str, Metric]:
     """The metrics that the user's `metric` names, by name, after checking that they suit the data."""
-    known, chosen = _FOR_TARGET[target], {}
+    known = _FOR_TARGET[target]
+    chosen: dict[Any, Metric] = {}
     given = [metric] if metric is None or isinstance(metric, str) or callable(metric) else metric
     if not isinstance(given, list | tuple) or not given:
         raise ValueError(
@@ -139,7 +141,8 @@ def _check_classes(name: str, held_out: list[HeldOut]) -> None:
     for number, rows in enumerate(held_out):
         if is_ranked and len(np.unique(rows.truth[rows.weight > 0])) < 2:
             raise ValueError(
-                f"metric {name!r} needs both classes in every fold, but fold {number} holds out only one: use fewer folds"
+                f"metric {name!r} needs both classes in every fold, "
+                f"but fold {number} holds out only one: use fewer folds"
             )
 
 

@@ -67,7 +67,7 @@ def put(node: Any, path: Path, value: Any) -> Any:
 
 
 def with_params(learner: Any, params: Mapping[str, Any]) -> Any:
-    """A copy of `learner` with these values. A new kernel or solver goes in first, and may then be changed."""
+    """A copy of `learner` with these values. A new kernel or solver goes in first, so it can be changed."""
     for name in sorted(
         params,
         key=lambda name: (

@@ -35,12 +35,13 @@ class Space:
             found = [locate(learner, name) for name in ([names] if isinstance(names, str) else names)]
         else:
             raise ValueError(f"params must be a list of one or more names, but is {names!r}")
-        chosen = {}
+        chosen: dict[str, Path] = {}
         for path in found:
             inside = [each for each in _numeric(learner, path) if _can_move(each, get(learner, each))]
             if names is not None and not inside:
                 raise ValueError(
-                    f"cannot tune {'.'.join(path)!r} from {get(learner, path)!r}: it must be a positive, finite number"
+                    f"cannot tune {'.'.join(path)!r} from {get(learner, path)!r}: "
+                    "it must be a positive, finite number"
                 )
             chosen |= {shortest_name(learner, each): each for each in inside}
         if not chosen:

@@ -57,8 +57,8 @@ class Study:
                 raise ValueError(f"sample_weight is zero on all that fold {number} trains on or holds out")
             if labels and len(np.unique(strata[train[weight[train] > 0]])) < 2:
                 raise ValueError(
-                    f"fold {number} trains on only one class: a class has too few rows or groups to hold any out, "
-                    "or cv follows rows that are sorted by class"
+                    f"fold {number} trains on only one class: a class has too few rows or groups "
+                    "to hold any out, or cv follows rows that are sorted by class"
                 )
         held_out = [HeldOut(y[test], truth[test], weight[test], labels) for _, test in folds]
         # Each thread has a copy of X.

@@ -79,8 +79,9 @@ class Sweep:
     def __repr__(self) -> str:
         failed = (~self.converged.all(axis=-1)).sum()
         return (
-            f"Sweep({len(self.candidates)} candidates x {len(self.folds)} folds; best {next(iter(self.metrics))} "
-            f"{self.best_score:.4g} at {self.best_params}{f'; {failed} did not converge' if failed else ''})"
+            f"Sweep({len(self.candidates)} candidates x {len(self.folds)} folds; "
+            f"best {next(iter(self.metrics))} {self.best_score:.4g} at {self.best_params}"
+            f"{f'; {failed} did not converge' if failed else ''})"
         )
 
 
@@ -103,8 +104,8 @@ def sweep(
     The keywords are those of `cross_validate`; of several metrics, the first selects.
 
     Args:
-        grid: a dict of value lists, for all their combinations; or a list of candidates, each a dict of single
-            values. A key is a field of the learner, its kernel or its solver, or its dotted path.
+        grid: a dict of value lists, for all their combinations; or a list of candidates, each a dict of
+            single values. A key is a field of the learner, kernel or solver, or its dotted path.
     """
     study = Study.of(learner, X, y, cv, groups, sample_weight, seed, metric)
     axes, candidates = _expand(grid)

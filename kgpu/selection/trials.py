@@ -12,7 +12,7 @@ from kgpu.core.progress import Progress
 from kgpu.core.pytree import fingerprint
 from kgpu.core.threads import spread
 from kgpu.models.expansion import KernelOverflow
-from kgpu.models.learner import Request
+from kgpu.models.learner import Fitted, Request
 from kgpu.selection.names import get, matches, put
 from kgpu.selection.study import Study, decisions_of
 from kgpu.solvers.status import Info, Status
@@ -75,7 +75,7 @@ class Trials:
     def _is_many(self, at: int) -> bool:
         return any(at in kin and len(kin) > 1 for kin in self._kin)
 
-    def _fit(self, learners: Sequence[Any], kin: Sequence[int], folds: Sequence[int]) -> None:
+    def _fit(self, learners: Sequence[Any], kin: Sequence[int], folds: Any) -> None:
         study = self._study
         weights = {fold: study.folds[fold].weight(study.weight) for fold in folds}
         requests = [Request(learners[at], weights[fold]) for fold in folds for at in kin]
@@ -83,11 +83,12 @@ class Trials:
         for fold in folds:
             rows = study.rows(study.folds[fold].test)
             for at in kin:
-                self.results[at][fold] = self._judge(*next(models), fold, rows)
+                self.results[at][fold] = self._judge(next(models), fold, rows)
                 self._done += 1
                 self._progress.update(min(self._done / (len(self.results) * len(study.folds)), 0.99))
 
-    def _judge(self, model: Any, known: np.ndarray | None, fold: int, rows: Any) -> Trial:
+    def _judge(self, fitted: Fitted, fold: int, rows: Any) -> Trial:
+        model, known = fitted
         support, info = len(getattr(model, "support", ())), model.info
         try:
             if info.status < Status.OVERFLOW:

@@ -98,9 +98,10 @@ def tune(
         return spread(lambda _: next(models).model, 1, threads)[0]  # With the programs that the folds use.
 
     with Progress(progress, "tune") as bar:
-        space = Space.of(put(learner, locate(learner, "kernel"), fit_all_rows(learner).kernel), params)
+        first = fit_all_rows(learner)
+        space = Space.of(put(learner, locate(learner, "kernel"), first.kernel), params)
         objective = _Objective(
-            study, space, loss, Checks().number("pull", pull, sign="non-negative"), threads
+            study, space, loss, Checks().number("pull", pull, sign="non-negative"), threads, first
         )
         if optimizer is None:
             schedule = optax.cosine_decay_schedule(1.0, steps, alpha=0.25)
@@ -135,10 +136,10 @@ class _Visit(NamedTuple):
 class _Objective:
     """The loss and its gradient at a point. Each fold's fit starts from its last."""
 
-    def __init__(self, study: Study, space: Space, loss: Any, pull: float, threads: int) -> None:
+    def __init__(self, study: Study, space: Space, loss: Any, pull: float, threads: int, first: Any) -> None:
         self.space, self._study, self._loss, self._threads = space, study, loss, threads
         self._pull = pull / sum(np.count_nonzero(rows.weight) for rows in study.held_out)
-        self._models: list[Any] = [None] * len(study.folds)
+        self._models: list[Any] = [first] * len(study.folds)
         self._last: _Visit | None = None
 
     def __call__(self, point: Tree) -> _Visit:

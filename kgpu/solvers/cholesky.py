@@ -70,8 +70,8 @@ class Factor(NamedTuple):
                     return rest - known @ pick(self.tiles, _place(k, i))
                 return rest - pick(self.tiles, _place(i, k)) @ known
 
-            done = (i + 1, self.count) if transposed else (np.int32(0), i)
-            rest = lax.fori_loop(*done, subtract, cut(vector, i * width, width))
+            first, last = (i + 1, self.count) if transposed else (np.int32(0), i)
+            rest = lax.fori_loop(first, last, subtract, cut(vector, i * width, width))
             corner = pick(self.tiles, _place(i, i))
             piece = lax.linalg.triangular_solve(
                 corner, rest, left_side=True, lower=True, transpose_a=transposed

@@ -71,7 +71,7 @@ def _all_problems(
         problem, cells = problems.build(index, size)
         coef = table.ravel().at[cells].get(mode="fill", fill_value=0)
         levels = jnp.stack([report.level, report.last_level])[: max(problem.sums, 1)]
-        roles = _find_roles(*constant((gram, problem)), coef, levels, cells < table.size)
+        roles = _find_roles(constant(gram), constant(problem), coef, levels, cells < table.size)
         coef = with_tangent(coef, functools.partial(_change, memory_mb), gram, problem, roles)
         levels = with_derivative_of(_levels, levels, gram, problem, roles, coef)
         squared_norm = with_derivative_of(_squared_norm, report.squared_norm, gram, problem, roles, coef)

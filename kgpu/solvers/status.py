@@ -109,7 +109,8 @@ class Info:
             return
         if self.status >= Status.OVERFLOW:
             raise ValueError(f"cannot fit X: {self.status}")
-        message = f"The fit did not converge (gap {constant(self.gap):.3g} after {self.steps} steps): {self.status}."
+        gap = constant(self.gap)
+        message = f"The fit did not converge (gap {gap:.3g} after {self.steps} steps): {self.status}."
         if not _is_quiet.get():
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 

@@ -109,7 +109,10 @@ class Stored(Method):
             )
             state = state._replace(
                 coef=put(state.coef, jnp.where(moved, chosen, self.size), after),
-                gradient=settle(state.gradient, Columns(*take((chosen, after - before), moved_first), count)),
+                gradient=settle(
+                    state.gradient,
+                    Columns(take(chosen, moved_first), take(after - before, moved_first), count),
+                ),
                 steps=state.steps + steps,
                 work=state.work + STEP_COST * BLOCK * steps + (READ_COST * HEIGHT) * count * tiles,
                 kept=take(chosen, free_first[: BLOCK // 2]),
