@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import grid, guide, speed, startup, sweeps, transforms, tuning
+from bench import grid, guide, models, speed, startup, sweeps, transforms, tuning
 from bench.cases import CASES, GENERATED, GROUPS
 
 PEERS = {"sklearn": "sklearn", "onedal": "sklearnex", "torchkm": "torchkm"}
@@ -27,6 +27,7 @@ TASKS = {
     "grid": Task(grid.run, [*grid.SETS], [*grid.SETS], ["generated"]),
     "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"]),
     "transforms": Task(transforms.run, [*CASES], ["small", "magic", "pendigits"], [*GENERATED]),
+    "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], []),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
 }
 

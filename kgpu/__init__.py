@@ -1,13 +1,21 @@
 """Kernel methods on JAX. Every model is a pure function over pytrees."""
 
+from kgpu import theory
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
 from kgpu.kernels.custom import Custom, Precomputed, Warped
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
 from kgpu.kernels.radial import RBF, Exponential, InverseMultiquadric, Matern
+from kgpu.models.calibrated import Calibrated, CalibratedModel
+from kgpu.models.gda import GDA, GDAModel
+from kgpu.models.nu import NuSVC, NuSVR, OneClassModel, OneClassSVM
+from kgpu.models.pca import KernelPCA, PCAModel
+from kgpu.models.perceptron import KernelPerceptron, PerceptronModel
+from kgpu.models.ridge import KernelRidge, RidgeModel
 from kgpu.models.scaled import Scaled, ScaledModel
 from kgpu.models.svc import SVC
 from kgpu.models.svc_model import SVCModel
+from kgpu.models.svr import SVR, SVRModel
 from kgpu.selection.cross_validation import CrossValidation, cross_validate
 from kgpu.selection.sweep import Sweep, sweep
 from kgpu.selection.tune import Tuning, tune
@@ -19,26 +27,42 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ANOVA",
+    "GDA",
     "RBF",
     "SMO",
     "SVC",
+    "SVR",
     "BSpline",
+    "Calibrated",
+    "CalibratedModel",
     "ChiSquared",
     "ConvergenceWarning",
     "CrossValidation",
     "Custom",
     "Exponential",
     "Fourier",
+    "GDAModel",
     "Info",
     "InverseMultiquadric",
     "Kernel",
+    "KernelPCA",
+    "KernelPerceptron",
+    "KernelRidge",
     "Laplacian",
     "Linear",
     "Matern",
+    "NuSVC",
+    "NuSVR",
+    "OneClassModel",
+    "OneClassSVM",
+    "PCAModel",
+    "PerceptronModel",
     "Polynomial",
     "Precomputed",
     "ProjectedGradient",
+    "RidgeModel",
     "SVCModel",
+    "SVRModel",
     "Scaled",
     "ScaledModel",
     "Sigmoid",
@@ -49,5 +73,6 @@ __all__ = [
     "Warped",
     "cross_validate",
     "sweep",
+    "theory",
     "tune",
 ]

@@ -250,3 +250,13 @@ def test_a_small_network_trained_through_the_fit_beats_rbf():
 
     plain, deep = accuracies()
     assert deep > plain + 0.1
+
+
+def test_a_class_weight_of_zero():
+    def loss(share, solver):
+        learner = kgpu.SVC(kgpu.RBF(0.3), class_weight=[1, 1, share], multiclass="ovr", solver=solver)
+        return jnp.sin(learner.fit(X, np.arange(90) % 3).decision_function(NEW)[:, 0]).sum()
+
+    with jax.enable_x64(True):
+        expected = float(loss(1e-7, EXACT) - loss(0.0, EXACT)) / 1e-7
+    assert_close(jax.grad(loss)(0.0, kgpu.SMO()), expected, rtol=1e-2)

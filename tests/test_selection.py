@@ -177,7 +177,7 @@ def test_candidates_kernels_and_a_table():
     assert_close(result.scores[0], expected, atol=1e-12)
     table = pd.DataFrame(result.table())
     assert {"kernel", "C", "roc_auc", "accuracy", "converged"} <= set(table)
-    assert table["roc_auc"].idxmax() == result.best_index
+    assert table["roc_auc"].max() == pytest.approx(table["roc_auc"][result.best_index]) == result.best_score
     with pytest.raises(ValueError, match="order differs"):
         result.best_model.predict(frame[list("dcba")])
 
@@ -229,9 +229,10 @@ def test_a_grid_too_large_for_the_budget_is_split():
         ({"grid": {"C": []}}, r"grid\['C'\] must be a list"),
         ({"grid": {"C": [1, -1]}}, "C must be positive"),
         ({"grid": {"gamma": [1, -1]}}, "gamma must be non-negative"),
-        ({"grid": [{"C": [1, 2]}]}, "C must be one number"),
+        ({"grid": [{"C": [1, 2]}]}, "C must be one value"),
         ({"grid": []}, "grid must be"),
         ({"grid": [{"kernel": kgpu.RBF() + kgpu.RBF(), "gamma": 1}]}, "ambiguous.*kernel.left.gamma"),
+        ({"metric": metrics.get_scorer("accuracy")}, "not a scorer"),
         ({"metric": "r2"}, "metric must be 'accuracy'"),
         ({"metric": "roc_auc", "cv": 100}, "both classes in every fold"),
         ({"metric": "f1", "y": np.arange(150) % 3}, "needs two classes"),
@@ -267,3 +268,9 @@ def test_progress_and_ctrl_c(capsys):
         kgpu.sweep(endless, X, y, {"C": [0.1, 1e12]})
     timer.join()
     assert threading.active_count() == threads
+
+
+def test_an_indefinite_kernel_scores_the_same_in_any_grid():
+    learner, Cs = kgpu.SVC(kgpu.Sigmoid(1.0)), [1, 10, 100]
+    alone = [kgpu.sweep(learner, X, y, {"C": [C, C]}).scores[0] for C in Cs]
+    assert (kgpu.sweep(learner, X, y, {"C": Cs}).scores == alone).all()

@@ -124,3 +124,12 @@ def test_it_retreats_from_a_step_that_fails():
 def test_bad_input(learner, options, message):
     with pytest.raises(ValueError, match=message):
         kgpu.tune(learner, X, y, cv=3, **options)
+
+
+def test_a_gamma_that_is_not_tuned_stays_each_fold_s_own():
+    rows, cv = X * np.r_[300, np.ones(119)][:, None], [(np.arange(1, 80), np.arange(80, 120))]
+    tuned = kgpu.tune(
+        kgpu.SVC(C=jnp.array(2)), rows, y, params="C", steps=2, cv=cv, optimizer=optax.adafactor(0.1)
+    )
+    assert tuned.history["score"][0] == kgpu.cross_validate(kgpu.SVC(C=2), rows, y, cv=cv).scores[0]
+    assert tuned.learner.kernel.gamma is None

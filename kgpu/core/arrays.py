@@ -75,7 +75,9 @@ def size_class(count: int) -> int:
 
 
 def pad_rows(array: Array, *sizes: int) -> Array:
-    """`array` with zeros added to give its leading axes these sizes."""
+    """`array`, or each leaf of a tree, with zeros added to give its leading axes these sizes."""
+    if not hasattr(array, "dtype"):
+        return jax.tree.map(lambda leaf: pad_rows(leaf, *sizes), array)
     shape = (*sizes, *array.shape[len(sizes) :])
     if is_traced(array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

@@ -8,13 +8,22 @@ import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace
 from kgpu.core.precision import Double, default_float
+from kgpu.core.sparse import Sparse
 
 
 class Checks:
     """Conditions on the input. One that is known to fail raises; traced ones gather in `passed`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_lenient: bool = False) -> None:
         self.passed: Array = np.True_
+        self._is_lenient = is_lenient
+
+    def suit(self, condition: Array, message: str) -> None:
+        """`require`, for a value that is valid but may not suit these data. A lenient check only notes it."""
+        if self._is_lenient:
+            self.passed = self.passed & np.all(condition)
+        else:
+            self.require(condition, message)
 
     def require(self, condition: Array, message: str) -> None:
         """Require that every entry of `condition` holds."""
@@ -59,8 +68,26 @@ class Checks:
                 self.require(condition, f"{name} must be {quality}, but is {plain}")
         return array
 
-    def matrix(self, name: str, value: Any) -> Double:
-        """`value` as a finite matrix of rows by features, in float32 if that loses nothing, else float64."""
+    def matrix(self, name: str, value: Any, sparse: bool | None = False) -> Any:
+        """`value` as a finite `Double` of rows by features, in float32 if that loses nothing, else float64.
+
+        It is a `Sparse` instead if `sparse` is True, or is None and `value` is sparse and wide.
+        """
+        if isinstance(value, Sparse):
+            return value if sparse is not False else Double(value.to_scipy().toarray())
+        if (
+            _is_scipy(value)
+            and value.ndim == 2
+            and value.shape[0]
+            and (sparse or (sparse is None and Sparse.suits(value)))
+        ):
+            if value.dtype.kind not in "biuf" or not np.isfinite(value.tocoo().data).all():
+                raise ValueError(
+                    f"{name} contains NaN, infinity or complex values; drop or impute such values"
+                )
+            return Sparse.of(value)
+        if sparse:
+            return Sparse.of(self.matrix(name, value).value)
         matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value))
         array = constant(matrix.value)
         if is_traced(array):
@@ -158,9 +185,13 @@ def _as_matrix(name: str, value: Any) -> Array:
     return array
 
 
-def _to_array(name: str, value: Any) -> np.ndarray:
+def _is_scipy(value: Any) -> bool:
     # A sparse matrix cannot exist unless its module is loaded, and loading it is slow.
-    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+    return bool((sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value))
+
+
+def _to_array(name: str, value: Any) -> np.ndarray:
+    if _is_scipy(value):
         return value.toarray()
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise ValueError(f"{name} has masked (missing) values; drop or impute them")

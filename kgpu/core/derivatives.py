@@ -60,3 +60,12 @@ def with_tangent(value: Tree, tangent: Callable[..., Tree], *args: Tree) -> Tree
 def with_derivative_of(function: Callable[..., Tree], value: Tree, *args: Any) -> Tree:
     """`value`, which is `function(*args)` found some other way, with the derivatives of `function`."""
     return with_tangent(value, lambda value, linearise, *args: linearise(function), *args)
+
+
+def without_derivative(message: str, value: Array, *args: Tree) -> Array:
+    """`value`, which depends on `args` in a way that has no derivative. Asking for one is an error."""
+
+    def refuse(*_: Any) -> Tree:
+        raise NotImplementedError(message)
+
+    return with_tangent(value, refuse, tracers(args))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import check_integer
 from kgpu.core.labels import as_vector, distinct_values
 
@@ -26,17 +27,10 @@ def make_folds(cv: Any, X: Any, y: Any, strata: np.ndarray, groups: Any, seed: i
         cv, groups = cv.split(X, y, groups), None
     group = None if groups is None else distinct_values("groups", as_vector("groups", groups, rows))[1]
     if isinstance(cv, str) or not np.iterable(cv):
-        count: Any = cv
-        check_integer("cv", count, 2)
-        check_integer("seed", seed, 0)
-        units, kind = (rows, "rows") if group is None else (group.max() + 1, "groups")
-        if count > units:
-            raise ValueError(f"cv asks for {cv} folds, but there are only {units} {kind}")
-        random = np.random.default_rng(seed)
-        fold = (
-            _deal_rows(strata, count, random) if group is None else _deal_groups(strata, group, count, random)
-        )
-        return [Fold(np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(count)]
+        tests = deal_rows(strata, cv, seed) if group is None else _deal_groups(strata, group, cv, seed)
+        return [
+            Fold(np.setdiff1d(np.arange(rows), test, assume_unique=True), np.sort(test)) for test in tests
+        ]
 
     folds = [_checked(number, pair, rows) for number, pair in enumerate(cv)]
     if not folds:
@@ -47,23 +41,31 @@ def make_folds(cv: Any, X: Any, y: Any, strata: np.ndarray, groups: Any, seed: i
     return folds
 
 
-def _deal_rows(strata: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    order, fold = np.lexsort((random.random(len(strata)), strata)), np.empty(len(strata), int)
-    fold[order] = np.arange(len(strata)) % count
-    return fold
+def deal_rows(strata: Array, count: Any, seed: int) -> list[Array]:
+    """The rows that each of `count` folds holds out. The strata may be traced."""
+    xp, shuffle = namespace(strata), _random(count, len(strata), "rows", seed).permutation(len(strata))
+    order = xp.asarray(shuffle)[xp.argsort(strata[shuffle], stable=True)]
+    return [order[fold::count] for fold in range(count)]
 
 
-def _deal_groups(
-    strata: np.ndarray, group: np.ndarray, count: int, random: np.random.Generator
-) -> np.ndarray:
+def _random(count: Any, units: int, kind: str, seed: int) -> np.random.Generator:
+    check_integer("cv", count, 2)
+    check_integer("seed", seed, 0)
+    if count > units:
+        raise ValueError(f"cv asks for {count} folds, but there are only {units} {kind}")
+    return np.random.default_rng(seed)
+
+
+def _deal_groups(strata: np.ndarray, group: np.ndarray, count: Any, seed: int) -> list[np.ndarray]:
     """Largest first, each group goes to the fold that has least of its strata."""
+    random = _random(count, group.max() + 1, "groups", seed)
     shares = np.zeros((group.max() + 1, strata.max() + 1))
     np.add.at(shares, (group, strata), 1 / np.bincount(strata)[strata])
     held, fold = np.zeros((count, shares.shape[1])), np.empty(len(shares), int)
     for each in np.lexsort((random.random(len(shares)), -shares.sum(axis=1))):
         fold[each] = np.lexsort((held.sum(axis=1), held @ shares[each]))[0]
         held[fold[each]] += shares[each]
-    return fold[group]
+    return [np.flatnonzero(fold[group] == each) for each in range(count)]
 
 
 def _checked(number: int, pair: Any, rows: int) -> Fold:

@@ -144,6 +144,13 @@ class Gram:
 
         return on_ladder(self.ladder, precision, at)
 
+    def diagonal(self, rows: Array) -> Array:
+        def entry(row: Array) -> Array:
+            x = cast(jax.tree.map(lambda leaf: leaf[row], self.rows), jnp.float64)
+            return self.kernel.formula(x, x)
+
+        return lax.map(entry, rows, batch_size=min(len(rows), SURVEY_ROWS))
+
     @property
     def cached_type(self) -> type:
         return np.float32 if self.ladder[0] == Precision.NARROW else np.float64

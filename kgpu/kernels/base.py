@@ -15,6 +15,7 @@ from kgpu.core.checks import Checks
 from kgpu.core.precision import Double, as_result, cast
 from kgpu.core.pytree import pytree, replace
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import Sparse, carried
 
 # Entries of rows x rows x features that a vmapped formula may hold at once: memory against loop overhead.
 FORMULA_ENTRIES = 1 << 21
@@ -45,7 +46,7 @@ class Sample(NamedTuple):
     def gamma(self, gamma: Any, power: float = 1.0, divisor: float = 1.0) -> Array:
         """`gamma`, checked. None is (s / divisor)^power, with s = 1 / (features x variance)."""
         if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
-            X, weight = Double(constant(self.X)), constant(self.weight)
+            X, weight = carried(constant(self.X)), constant(self.weight)
             variance = in_float64(_variance, X, weight)
             xp = namespace(variance)
             self.checks.require(xp.isfinite(variance), "the variance of X overflows: scale the data")
@@ -60,6 +61,8 @@ class Sample(NamedTuple):
 def _variance(X: Array, weight: Array) -> Array:
     """The weighted variance of all entries."""
     share = weight / weight.sum()
+    if isinstance(X, Sparse):  # Mostly zeros, so the mean is small and nothing cancels.
+        return share @ (X.values**2).sum(axis=1) / X.width - (share @ X.values.sum(axis=1) / X.width) ** 2
     # Deviations from a real entry make constant data exactly zero. Slabs keep the copies in cache.
     origin = (X[:, 0] * (namespace(X).cumsum(share > 0) == 1) * (share > 0)).sum(dtype=np.float64)
     step = len(X) if is_traced(X) else max(1, FORMULA_ENTRIES // 32 // X.shape[1])
@@ -104,6 +107,16 @@ class Kernel(abc.ABC):
         """Whether `rounding` can be trusted to bound the error of `cross` in float32."""
         return False
 
+    @property
+    def takes_sparse(self) -> bool:
+        """Whether its rows may be `Sparse`."""
+        return False
+
+    @property
+    def is_indefinite(self) -> bool:
+        """Whether it is known to be. Then a fit has many optima, and where it starts matters."""
+        return False
+
     def warp(self, X: Array) -> Tree:
         """The rows that the formula sees."""
         return X
@@ -138,7 +151,7 @@ class Kernel(abc.ABC):
         """The Gram matrix k(X[i], Z[j]). A `gamma` of None takes its value from X."""
         checks = Checks()
         kernel, X = self._admit(X, checks)
-        Z = X if Z is None else checks.matrix("Z", Z)
+        Z = X if Z is None else checks.matrix("Z", Z, isinstance(X, Sparse))
         if Z.shape[1] != X.shape[1]:
             raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
         return checks.or_nan(as_result(in_float64(_gram, kernel, X, Z)))
@@ -149,7 +162,7 @@ class Kernel(abc.ABC):
         return checks.or_nan(as_result(in_float64(_diagonal, *self._admit(X, checks))))
 
     def _admit(self, X: Any, checks: Checks) -> tuple[Self, Double]:
-        X = checks.matrix("X", X)
+        X = checks.matrix("X", X, None if self.takes_sparse else False)
         return self.resolve(Sample(X.value, np.ones(X.shape[0]), checks)), X
 
     def __radd__(self, other: Any) -> "Kernel":
@@ -247,6 +260,14 @@ class _Pair(Kernel):
     def tolerates_float32(self) -> bool:
         return self.left.tolerates_float32 and self.right.tolerates_float32
 
+    @property
+    def is_indefinite(self) -> bool:
+        return self.left.is_indefinite or self.right.is_indefinite
+
+    @property
+    def takes_sparse(self) -> bool:
+        return self.left.takes_sparse and self.right.takes_sparse
+
     def warp(self, X: Array) -> Tree:
         return self.left.warp(X), self.right.warp(X)
 
@@ -294,6 +315,10 @@ class Wrapper(Kernel):
     def tolerates_float32(self) -> bool:
         return self.kernel.tolerates_float32
 
+    @property
+    def is_indefinite(self) -> bool:
+        return self.kernel.is_indefinite
+
     def embed(self, rows: Tree, anchors: Tree) -> Tree:
         return self.kernel.embed(rows, anchors)
 
@@ -311,6 +336,10 @@ class Multiple(Wrapper):
     def resolve(self, sample: Sample) -> Self:
         weight = sample.checks.number("a kernel's weight", self.weight, sign="non-negative")
         return replace(self, weight=weight, kernel=resolve_part(self.kernel, sample))
+
+    @property
+    def takes_sparse(self) -> bool:
+        return self.kernel.takes_sparse
 
     def warp(self, X: Array) -> Tree:
         return self.kernel.warp(X)

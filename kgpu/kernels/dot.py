@@ -9,11 +9,14 @@ from jax import lax
 from kgpu.core.arrays import Array
 from kgpu.core.checks import check_integer
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.sparse import Sparse, entries, sparse_products
 from kgpu.kernels.base import Kernel, Rounding, Sample, root_of_weights
 
 
 def inner_products(A: Array, B: Array) -> Array:
     """A B', at the full precision of the type."""
+    if isinstance(A, Sparse):
+        return sparse_products(A, B)
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
@@ -39,7 +42,13 @@ class DotProductKernel(Kernel):
     def tolerates_float32(self) -> bool:
         return True
 
+    @property
+    def takes_sparse(self) -> bool:
+        return True
+
     def formula(self, x: Array, z: Array) -> Array:
+        if isinstance(x, Sparse):
+            return self.profile(((x * self.weights).values * z.at(x.index)).sum())
         return self.profile(jnp.dot(self.weights * x, z, precision=lax.Precision.HIGHEST))
 
     def embed(self, rows: Array, anchors: Array) -> Array:
@@ -49,7 +58,7 @@ class DotProductKernel(Kernel):
         return self.profile(inner_products(A, B))
 
     def rounding(self, features: Array) -> Rounding:
-        return self.rounding_at((features * features).sum(axis=1))
+        return self.rounding_at((entries(features) ** 2).sum(axis=1))
 
 
 @pytree
@@ -110,6 +119,10 @@ class Sigmoid(_AffineKernel):
 
     def resolve(self, sample: Sample) -> Self:
         return self.resolve_affine(sample)
+
+    @property
+    def is_indefinite(self) -> bool:
+        return True
 
     def profile(self, product: Array) -> Array:
         return jnp.tanh(product + self.coef0)

@@ -11,6 +11,7 @@ from jax import lax
 from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.sparse import Sparse, entries
 from kgpu.kernels.base import Kernel, Rounding, Sample, fold, root_of_weights
 from kgpu.kernels.dot import inner_products
 
@@ -57,15 +58,29 @@ class RadialKernel(Kernel):
     def tolerates_float32(self) -> bool:
         return not self.has_cusp
 
+    @property
+    def takes_sparse(self) -> bool:
+        return True
+
     def formula(self, x: Array, z: Array) -> Array:
+        if isinstance(x, Sparse):
+            in_x, in_z_only = (
+                jnp.where(x.values != 0, x.values - z.at(x.index), 0),
+                jnp.where(x.at(z.index) == 0, z.values, 0),
+            )
+            return self.profile(
+                (x.spread(self.weights) * in_x**2).sum() + (z.spread(self.weights) * in_z_only**2).sum()
+            )
         return self.profile(
             fold(lambda total, u, v, weight: total + weight * (u - v) ** 2, 0, x, z, self.weights)
         )
 
     def embed(self, rows: Array, anchors: Array) -> Points:
-        coordinates = (rows - anchors.mean(axis=0)) * root_of_weights(self.weights)
+        coordinates = (rows if isinstance(rows, Sparse) else rows - anchors.mean(axis=0)) * root_of_weights(
+            self.weights
+        )
         extras = (rows, _fingerprint(rows)) if self.has_cusp else ()
-        return Points(coordinates, (coordinates * coordinates).sum(axis=1), *extras)
+        return Points(coordinates, (entries(coordinates) ** 2).sum(axis=1), *extras)
 
     def cross(self, A: Points, B: Points) -> Array:
         norms = A.squared_norm[:, None] + B.squared_norm
@@ -88,6 +103,9 @@ class RadialKernel(Kernel):
 
 def _fingerprint(rows: Array) -> Array:
     """A hash of each row's bits, which tells a row's copies from its near neighbours."""
+    if isinstance(rows, Sparse):
+        odd = (rows.index.astype(np.uint64) + 1) ** 3 * np.uint64(0x9E3779B97F4A7C15) | 1
+        return (lax.bitcast_convert_type(lax.stop_gradient(rows.values), np.uint64) * odd).sum(axis=1)
     kind = np.dtype(f"u{rows.dtype.itemsize}")
     odd = np.random.default_rng(0).integers(np.iinfo(kind).max, size=rows.shape[1], dtype=kind) | 1
     return (lax.bitcast_convert_type(lax.stop_gradient(rows), kind) * odd).sum(axis=1, dtype=kind)

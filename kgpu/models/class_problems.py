@@ -11,10 +11,8 @@ from jax import lax
 from kgpu.core.arrays import Array, count_values, is_traced, namespace, pad_rows, size_class
 from kgpu.core.loops import pick, take
 from kgpu.core.pytree import pytree, static
-from kgpu.solvers.problem import SNAP, DualProblem, Problems
-
-# A warm start is scaled up to a larger C if this share of its support vectors was at the old one.
-BOUND_SHARE = 0.25
+from kgpu.solvers.problem import DualProblem, Problems
+from kgpu.solvers.start import filled, scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +26,10 @@ class Scheme:
 
     classes: int
     pairwise: bool
+
+    @classmethod
+    def of(cls, classes: int, multiclass: str) -> "Scheme":
+        return cls(classes, pairwise=multiclass == "ovo" and classes > 2)
 
     @property
     def problems(self) -> int:
@@ -53,6 +55,16 @@ class Scheme:
         pair[first, second] = pair[second, first] = np.arange(len(first))
         return pair
 
+    def is_posed(self, present: Array) -> Array:
+        """Which problems have weight on both sides, given the classes that have any."""
+        return present[self.pairs[0]] & present[self.pairs[1]] if self.pairwise else present[-self.columns :]
+
+    def by_cell(self, values: Array, label: Array) -> Array:
+        """From a value for each problem to one for each cell of the table, or each of its columns."""
+        if not self.pairwise:
+            return values
+        return values[self.pair_of[~np.eye(self.classes, dtype=bool)].reshape(self.classes, -1)][label]
+
     def by_problem(self, sums: Array) -> Array:
         """From sums of shape (rows, groups, columns) to shape (rows, problems)."""
         if not self.pairwise:
@@ -67,12 +79,21 @@ class Scheme:
 
     def inner_products(self, values: Array, coef: Array, group: Array) -> Array:
         """Each problem's b times its column of `values`, which has a row for each row of `coef`."""
-        xp = namespace(values)
-        if self.pairwise:
-            others = self.pair_of[~np.eye(self.classes, dtype=bool)].reshape(self.classes, -1)
-            values = xp.take_along_axis(values, xp.asarray(others)[group], axis=1)
-        member = (group == np.arange(self.groups)[:, None]).astype(values.dtype)
-        return self.by_problem((member @ (values * coef))[None])[0]
+        return self.total(self.own(values, group) * coef, group)
+
+    def own(self, values: Array, label: Array) -> Array:
+        """From a column for each problem to the table's layout: each row keeps the problems that it is in."""
+        xp = namespace(values, label)
+        return (
+            xp.take_along_axis(values, self.by_cell(xp.arange(self.problems), label), axis=1)
+            if self.pairwise
+            else values
+        )
+
+    def total(self, table: Array, label: Array) -> Array:
+        """Each problem's sum over its cells."""
+        member = (label * self.pairwise == np.arange(self.groups)[:, None]).astype(table.dtype)
+        return self.by_problem((member @ table)[None])[0]
 
     def votes(self, decisions: Array, present: Array) -> Array:
         """From pairwise decisions to each class's wins, plus its summed confidence squashed into +-1/3."""
@@ -90,13 +111,16 @@ def _pairs(classes: int) -> tuple[np.ndarray, ...]:
 
 
 @functools.lru_cache(maxsize=2)
-def _shuffled(rows: int) -> np.ndarray:
+def shuffled(rows: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(rows).astype(np.int32)
 
 
 @pytree
 class ClassProblems(Problems):
-    """The problems of C-SVC: p = y, and b = alpha y between 0 and y times the row's cost."""
+    """The problems of C-SVC: p = y, and b = alpha y between 0 and y times the row's cost.
+
+    With `nu`, p = 0, and each class's alphas sum to nu times half the cost of all.
+    """
 
     label: Array
     cost: Array
@@ -106,6 +130,7 @@ class ClassProblems(Problems):
     scheme: Scheme = static()
     sums: int = static()
     variables: int = static()
+    nu: Array = None
 
     @classmethod
     def of(
@@ -119,7 +144,7 @@ class ClassProblems(Problems):
         variables: int,
     ) -> "ClassProblems":
         xp, rows = namespace(label), len(label)
-        members = _shuffled(rows)
+        members = cls.row_order(rows)
         group = xp.where(included, label * scheme.pairwise, scheme.groups).astype(
             np.min_scalar_type(scheme.groups)
         )
@@ -131,6 +156,10 @@ class ClassProblems(Problems):
         )
         label, cost, members, initial = padded
         return cls(label, cost, members, offsets, initial, scheme, sums, size_class(variables + 1) - 1)
+
+    @staticmethod
+    def row_order(rows: int) -> np.ndarray:
+        return shuffled(rows)
 
     @staticmethod
     def most_variables(scheme: Scheme, label: Array) -> int:
@@ -179,25 +208,15 @@ class ClassProblems(Problems):
         lower, upper = jnp.where(positive, 0, -cost), jnp.where(positive, cost, 0)
         height, width = self.table_shape
         cells = jnp.where(real, rows.astype(jnp.int64) * width + column, height * width)
-        return DualProblem(rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, total, self.sums), cells
+        if self.nu is None:
+            return DualProblem(
+                rows, 2 * positive.astype(cost.dtype) - 1, lower, upper, total, self.sums
+            ), cells
+        # A class with no weight leaves the other nothing to do.
+        each = jnp.where(upper.any() & lower.any(), self.nu * cost.sum() / 2, 0) * np.array([-1, 1])
+        return DualProblem(rows, 0 * cost, lower, upper, total, 2, positive.astype(jnp.int32), each), cells
 
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
-        """The warm start, made feasible by scaling only, so that its zeros stay zeros."""
         if self.initial is not None:
             last = take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
-        if last is None:
-            return jnp.zeros(len(cells))
-        cost, sign = problem.upper - problem.lower, problem.linear
-        alpha = jnp.where((sign * last > 0) & (sign * last < jnp.inf) & (cost > 0), sign * last, 0)
-        room = jnp.where(alpha > 0, cost / alpha, jnp.inf)
-        least = room.min()
-        was_bound = (
-            (room <= least * (1 + SNAP)).sum() >= jnp.maximum(BOUND_SHARE * (alpha > 0).sum(), 3)
-        ) & (least < jnp.inf)
-        alpha = alpha * jnp.where(was_bound, least, jnp.minimum(least, 1))
-        alpha = jnp.where(alpha >= cost * (1 - SNAP), cost, alpha)
-        if self.sums:
-            plus, minus = jnp.where(sign > 0, alpha, 0).sum(), jnp.where(sign < 0, alpha, 0).sum()
-            own, other = jnp.where(sign > 0, plus, minus), jnp.where(sign > 0, minus, plus)
-            alpha = jnp.where(own * (1 - SNAP) > other, alpha * (other / own), alpha)
-        return sign * alpha
+        return scaled(problem, last) if self.nu is None else filled(problem, last)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced
+from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels, as_vector, index_of_decisions
 
@@ -41,3 +41,10 @@ class Classifier(abc.ABC):
         checks.require(predicted >= 0, "the model gives NaN for X")
         accuracy = checks.or_nan(((predicted == truth) * weight).sum() / weight.sum())
         return accuracy if is_traced(accuracy) else float(accuracy)
+
+
+def without_absent(scores: Array, present: Array) -> Array:
+    """Class scores, lowered so that a class without weight never wins."""
+    xp = namespace(scores)
+    least = scores.min(axis=1, keepdims=True)
+    return xp.where(present, scores, least - 1 - 1e-6 * xp.abs(least))

@@ -25,6 +25,7 @@ from kgpu.core.loops import cut, paste, pick
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried, entries
 from kgpu.core.tiles import Window, tile_sum
 from kgpu.gram.operator import PRODUCT_TILE
 from kgpu.gram.precision import (
@@ -87,7 +88,7 @@ class Expansion:
 
     def subset(self, index: np.ndarray) -> Self:
         """The expansion on some of its points."""
-        points, coef = (Double(part.joined()[index]) for part in (self.points, self.coef))
+        points, coef = (carried(part.joined()[index]) for part in (self.points, self.coef))
         return replace(self, points=points, coef=coef, group=np.asarray(self.group)[index], dormant=None)
 
     def map(self, X: Double, finish: Any, *args: Tree) -> Array:
@@ -127,7 +128,7 @@ class Expansion:
         return np.concatenate(results)
 
     def _height(self, X: Array) -> int:
-        widest = max(X.shape[1], self.groups * self.coef.shape[1])
+        widest = max(entries(X).shape[1], self.groups * self.coef.shape[1])
         heights = [height for height in HEIGHTS if height * widest <= SLAB_ENTRIES] or [HEIGHTS[0]]
         return next((height for height in heights if len(X) <= 4 * height), heights[-1])
 
@@ -141,7 +142,9 @@ class Expansion:
                 points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
             index, weights, tile_group, tiles = _lay_out(coef, group, self.groups, None)
             width = _width(self.groups)
-            per_slab = max(1, min(SLAB_ENTRIES // max(points.shape[1], coef.shape[1]), SLAB_POINTS) // width)
+            per_slab = max(
+                1, min(SLAB_ENTRIES // max(entries(points).shape[1], coef.shape[1]), SLAB_POINTS) // width
+            )
 
             def slab(first: int) -> _Slab:
                 last = min(first + per_slab, tiles)
@@ -249,9 +252,9 @@ def map_rows(X: Array, width: int, function: Any, *args: Tree) -> Array:
 def _in_tiles(function: Any, X: Array, height: int) -> Array:
     if not is_traced(X):
         return np.concatenate([function(X[start : start + height]) for start in range(0, len(X), height)])
+    padded = pad_rows(X, ceil_div(len(X), height) * height)
     results = lax.map(
-        jax.checkpoint(function),
-        pad_rows(X, ceil_div(len(X), height) * height).reshape(-1, height, X.shape[1]),
+        jax.checkpoint(function), jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), padded)
     )
     return results.reshape(-1, *results.shape[2:])[: len(X)]
 

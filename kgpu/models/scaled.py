@@ -16,7 +16,17 @@ from kgpu.kernels.custom import Precomputed
 from kgpu.models.learner import Fitted, Learner, Request, by_weight
 
 # The methods of a model whose first argument is X.
-_TAKE_ROWS = frozenset({"decision_function", "pairwise_decisions", "predict", "predict_index", "score"})
+_TAKE_ROWS = frozenset(
+    {
+        "decision_function",
+        "pairwise_decisions",
+        "predict",
+        "predict_index",
+        "predict_proba",
+        "score",
+        "transform",
+    }
+)
 
 
 @pytree

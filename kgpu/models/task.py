@@ -3,21 +3,25 @@
 import abc
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows, size_class
 from kgpu.core.derivatives import is_differentiated
 from kgpu.core.precision import Double, default_float
-from kgpu.core.pytree import fingerprint, replace
+from kgpu.core.pytree import fingerprint, pytree, replace, static
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried
 from kgpu.core.threads import count_sharers
 from kgpu.gram.precision import SMALL, Precision, if_known
-from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
+from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
+from kgpu.models.inputs import Weighed
 from kgpu.models.learner import Fitted
+from kgpu.models.model import linear_terms, origin_for, points_of
+from kgpu.models.svc_model import class_scores
 from kgpu.models.twins import Twins
 from kgpu.solvers.chain import Chain
 from kgpu.solvers.derivative import differentiable
@@ -31,95 +35,119 @@ CHAIN_LINKS = 64
 CHAIN_SHARE = 1 / 8
 
 
+@pytree
 class Task(abc.ABC):
-    """An SVM's checked input, as a pytree. Its methods run inside `in_float64`, where `X` is an array."""
+    """An SVM's checked input. Its methods run inside `in_float64`."""
 
-    kernel: Kernel
+    data: Weighed
     solver: Solver
-    X: Any
-    target: Array  # class indices, or values
-    weight: Array
     valid: Array
+    scheme: Scheme = static()
+
+    # Whether the answer is an optimum, and so has derivatives and does not depend on the way there.
+    is_optimum: ClassVar[bool] = True
 
     @property
-    def origin(self) -> Array:
-        """What to subtract from the rows before the solver sees them, or None."""
-        return None
-
-    @property
-    def training(self) -> Array:
-        return self.X if (origin := self.origin) is None else self.X - origin
+    def is_shift_invariant(self) -> bool:
+        """Whether moving every row alike only moves a linear model."""
+        return True
 
     @property
     def table_columns(self) -> int:
-        return 1
+        return self.scheme.columns
 
     @property
-    @abc.abstractmethod
+    def weights(self) -> Any:
+        """Whatever may make a row's cost zero."""
+        return self.data.weight
+
+    @property
     def cost(self) -> Array:
         """The most that each row's coefficients may be in size. It is in proportion to the weight."""
+        return self.data.weight
 
     @abc.abstractmethod
     def problems(self, initial: Array, included: Array) -> Problems:
-        """The dual problems on the `included` rows. `initial` is the table of a warm start, or None."""
+        """The dual problems on the `included` rows. `initial` is the coefficients of a warm start, or None."""
+
+    def finish(self, solutions: Solutions) -> Solutions:
+        """From the solver's table and levels to the model's coefficients and intercepts."""
+        return solutions
 
     @abc.abstractmethod
-    def model(self, outcome: "Outcome") -> Any:
-        """The model, which has an `expansion` and an `info`."""
+    def model(self, outcome: "Outcome") -> Any: ...
 
-    def decisions(self, model: Any, products: Array, reports: Report) -> Array:
-        """The model's decision values on the training rows, if K b gives them; else None."""
-        return None
+    @property
+    def origin(self) -> Array:
+        return origin_for(self.data.kernel, self.data.X, self.data.weight, self.is_shift_invariant)
+
+    @property
+    def training(self) -> Array:
+        """The rows that the solver sees."""
+        return self.data.X if (origin := self.origin) is None else self.data.X - origin
 
 
 class Outcome:
     """The parts of a model that every SVM makes from its solutions in the same way.
 
     Attributes:
-        failure: 1, or NaN if there is no model. As a factor, it spoils derivatives too.
+        fields: those of `Model`. Under a transformation the expansion lacks its kernel and points, which
+            need not cross the border again.
+        decisions: the decision values of the training rows, if the solver had them.
     """
 
     def __init__(
         self, task: Task, solutions: Solutions, traced_as: np.dtype | None, dormant: Array = None
     ) -> None:
         """`traced_as` is the caller's float type under a transformation, where a model keeps every row."""
-        self._task, self._dormant = task, dormant
-        self._is_compact, self.reports = traced_as is None, solutions.reports
-        table, status = solutions.table[: len(task.X)], self.reports.status.max()
-        xp, steps = namespace(table), self.reports.steps.sum()
-        self.support = np.flatnonzero(table.any(axis=1)) if self._is_compact else xp.arange(len(table))
-        self.coef = table[self.support] if self._is_compact else table
+        data, scheme, is_compact = task.data, task.scheme, traced_as is None
+        rows = len(data.weight)
+        table, reports, products = task.finish(solutions._replace(table=solutions.table[:rows]))
+        xp, status, steps = namespace(table), reports.status.max(), reports.steps.sum()
+        support = np.flatnonzero(table.any(axis=1)) if is_compact else xp.arange(rows)
+        kept = support if is_compact else slice(None)
         if traced_as is not None:  # The model must survive in that type.
             largest, limits = xp.abs(table).max(), np.finfo(traced_as)
             is_lost = (largest > limits.max) | ((largest > 0) & (largest < limits.tiny / limits.eps**2))
-            status = xp.where(task.valid, xp.where(is_lost, Status.OVERFLOW, status), Status.INVALID_INPUT)
-            steps = xp.minimum(steps, 2**31 - 1)
-        self.failure = xp.where(status >= Status.OVERFLOW, np.nan, 1.0)
-        gap, objective = self.reports.gap.max() * self.failure, self.reports.objective.sum() * self.failure
-        self.info = Info(status.astype(np.int32), gap, objective, steps.astype(np.int64))
+            status, steps = xp.where(is_lost, Status.OVERFLOW, status), xp.minimum(steps, 2**31 - 1)
+        status = xp.where(task.valid, status, Status.INVALID_INPUT).astype(np.int32)
+        failure = xp.where(status >= Status.OVERFLOW, np.nan, 1.0)  # As a factor, it spoils derivatives too.
 
-    def expansion(self, group: Array, groups: int) -> Expansion:
-        """Under a transformation it lacks the kernel and points, which need not cross the border again."""
-        task, careful = self._task, self.reports.careful.max().astype(np.int32)
-        is_narrow = np.finfo(np.float32).eps * self.reports.rounding.max() <= task.solver.tol / 2
-        precision = namespace(careful).where(
-            is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful
-        )
-        return Expansion(
-            kernel=task.kernel if self._is_compact else None,  # type: ignore[arg-type]
-            points=Double(_points(task.kernel, task.X)[self.support]) if self._is_compact else None,  # type: ignore[arg-type]
-            coef=Double(self.coef),
-            group=group.astype(np.int32),
-            dormant=self._dormant,
-            precision=precision.astype(np.int32),
+        careful = reports.careful.max().astype(np.int32)
+        is_narrow = np.finfo(np.float32).eps * reports.rounding.max() <= task.solver.tol / 2
+        coef, points = table[kept], points_of(data.kernel, data.X)[kept]
+        group = (data.target[kept] if scheme.pairwise else 0 * support).astype(np.int32)
+        expansion = Expansion(
+            kernel=data.kernel if is_compact else None,  # type: ignore[arg-type]
+            points=carried(points) if is_compact else None,  # type: ignore[arg-type]
+            coef=Double(coef),
+            group=group,
+            dormant=dormant,
+            precision=xp.where(is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful).astype(
+                np.int32
+            ),
             careful=careful,
-            groups=groups,
-            is_small=len(task.X) < SMALL,
+            groups=scheme.groups,
+            is_small=rows < SMALL,
         )
-
-
-def _points(kernel: Kernel, X: Any) -> Any:
-    return np.zeros((X.shape[0], 0), np.float32) if isinstance(kernel, Precomputed) else X
+        self.reports, self.squared_norms = reports, reports.squared_norm * failure
+        self.fields = linear_terms(
+            data.kernel, scheme, points, task.origin, coef, group, reports.level * failure
+        ) | {
+            "expansion": expansion,
+            "support": support,
+            "info": Info(
+                status, reports.gap.max() * failure, reports.objective.sum() * failure, steps.astype(np.int64)
+            ),
+            "scheme": scheme,
+            "features": data.X.shape[1],
+            "columns": data.columns,
+        }
+        self.decisions = None
+        if products is not None and not scheme.pairwise:
+            self.decisions = class_scores(
+                products[:rows] + reports.level, scheme, getattr(task, "present", None)
+            )
 
 
 def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | None) -> Any:
@@ -128,35 +156,39 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
         return in_float64(_fit_known, task, warm, progress)
     solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress)
     careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
-    model = in_float64(_finish, task, solutions, is_differentiated(task.weight), careful, default_float())
-    points = _points(task.kernel, task.X)
-    points = points if isinstance(points, Double) else Double(points)
-    return replace(model, expansion=replace(model.expansion, kernel=task.kernel, points=points))
+    model = in_float64(_finish, task, solutions, is_differentiated(task.weights), careful, default_float())
+    points = points_of(task.data.kernel, task.data.X)
+    points = Double(points) if isinstance(points, np.ndarray) else points
+    return replace(model, expansion=replace(model.expansion, kernel=task.data.kernel, points=points))
 
 
 def _fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Any:
-    return _model(task, _solutions(task, warm, np.False_, progress))
+    return _fitted(task, _solutions(task, warm, np.False_, progress)).model
 
 
-def _model(task: Task, solutions: Solutions) -> Any:
-    return task.model(Outcome(task, solutions, None))
+def _fitted(task: Task, solutions: Solutions) -> Fitted:
+    outcome = Outcome(task, solutions, None)
+    return Fitted(task.model(outcome), outcome.decisions)
 
 
 def _solutions(
     task: Task, warm: tuple[Array, Array] | None, tight: Array, progress: bool | None
 ) -> Solutions:
-    initial = None if warm is None else scatter_rows(len(task.X), warm[0], warm[1].astype(np.float64))
-    whole, twins = task, None
-    if not is_traced(task) and task.valid and not isinstance(task.kernel, Precomputed):
-        twins = Twins.find(task.X, task.target, task.weight)
+    data, merged, twins = task.data, task, None
+    initial = None if warm is None else scatter_rows(len(data.weight), warm[0], warm[1].astype(np.float64))
+    if (
+        task.is_optimum
+        and isinstance(data.X, np.ndarray)
+        and task.valid
+        and not isinstance(data.kernel, Precomputed)
+    ):
+        twins = Twins.find(data.X, data.target, data.weight)
     if twins:
-        task, initial = (
-            replace(task, weight=twins.merge(task.weight)),
-            None if initial is None else twins.merge(initial),
-        )
-    problems = task.problems(initial, task.weight > 0)
-    solutions = solve(task.solver, task.kernel, task.training, problems, task.valid, tight, progress)
-    return solutions._replace(table=twins.deal(solutions.table, whole.cost)) if twins else solutions
+        merged = replace(task, data=replace(data, weight=twins.merge(data.weight)))
+        initial = None if initial is None else twins.merge(initial)
+    problems = merged.problems(initial, merged.data.weight > 0)
+    solutions = solve(task.solver, data.kernel, task.training, problems, task.valid, tight, progress)
+    return solutions._replace(table=twins.deal(solutions.table, task.cost)) if twins else solutions
 
 
 def _solve(*args: Any) -> Solutions:
@@ -167,13 +199,11 @@ def _solve(*args: Any) -> Solutions:
 def _finish(
     task: Task, solutions: Solutions, weight_moves: Array, careful: Precision | None, dtype: np.dtype
 ) -> Any:
-    solutions, dormant = (
-        solutions._replace(reports=Report(*solutions.reports)),
-        weight_moves & (task.weight == 0),
-    )
-    if is_traced(task):
-        problems = task.problems(None, (task.weight > 0) | dormant)
-        solutions = differentiable(task.solver, task.kernel, task.training, problems, solutions, careful)
+    solutions, weight = solutions._replace(reports=Report(*solutions.reports)), task.data.weight
+    dormant = weight_moves & (task.cost == 0)
+    if is_traced(task) and task.is_optimum:
+        problems = task.problems(None, (weight > 0) | dormant)
+        solutions = differentiable(task.solver, task.data.kernel, task.training, problems, solutions, careful)
     return task.model(Outcome(task, solutions, dtype, dormant))
 
 
@@ -182,40 +212,35 @@ def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Fitted]:
 
     Runs with the same Gram matrix share its values. `many` is as in `Learner.fit_each`.
     """
-    for _, alike in itertools.groupby(runs, lambda run: in_float64(_gram_key, run[0])):
-        links = [(task, at > 0) for run in alike for at, task in enumerate(run)]
-        first = links[0][0]
-        if len(links) == 1 and not many:
+    links = [
+        (task, at > 0 and not task.data.kernel.is_indefinite) for run in runs for at, task in enumerate(run)
+    ]
+    for _, group in itertools.groupby(links, lambda link: in_float64(_chain_key, link[0])):
+        alike = list(group)
+        first = alike[0][0]
+        if not first.valid or not first.is_optimum or (len(alike) == 1 and not many):
             # A warm start from nothing, so that warm starts which follow find their program compiled.
-            nothing = np.zeros(0, int), Double(np.zeros((0, first.table_columns)))
-            yield Fitted(fit_task(first, nothing, False))
+            nothing = np.zeros(0, int), Double(np.zeros((0, first.scheme.columns)))
+            yield from (Fitted(fit_task(task, nothing, False)) for task, _ in alike)
             continue
         budget = CHAIN_SHARE * first.solver.memory_mb * 2**20 / count_sharers()
-        room = int(
-            np.clip(budget / (8 * size_class(len(first.weight)) * (first.table_columns + 2)), 1, CHAIN_LINKS)
-        )
-        for start in range(0, len(links), room):
-            tasks, is_warm = zip(*links[start : start + room], strict=True)
+        each = 8 * size_class(len(first.data.weight)) * (2 * first.table_columns + 2)
+        room = int(np.clip(budget / each, 1, CHAIN_LINKS))
+        for start in range(0, len(alike), room):
+            tasks, is_warm = zip(*alike[start : start + room], strict=True)
             solutions = in_float64(_solve_chain, tasks, is_warm, room)
             yield from (in_float64(_fitted, *pair) for pair in zip(tasks, solutions, strict=True))
 
 
-def _fitted(task: Task, solutions: Solutions) -> Fitted:
-    model, products = _model(task, solutions), solutions.products
-    return Fitted(
-        model, None if products is None else task.decisions(model, products[: len(task.X)], solutions.reports)
-    )
-
-
-def _gram_key(task: Task) -> Any:
-    return fingerprint((task.kernel, task.origin))
+def _chain_key(task: Task) -> Any:
+    return fingerprint((task.data.kernel, task.origin, task.solver, task.valid))
 
 
 def _solve_chain(tasks: Sequence[Task], is_warm: Sequence[bool], room: int) -> list[Solutions]:
-    included, first = np.any([task.weight > 0 for task in tasks], axis=0), tasks[0]
+    included, first = np.any([task.data.weight > 0 for task in tasks], axis=0), tasks[0]
     chain = Chain.of([task.problems(None, included) for task in tasks], is_warm, room)
     table, reports, products = solve(
-        first.solver, first.kernel, first.training, chain, True, np.False_, False
+        first.solver, first.data.kernel, first.training, chain, True, np.False_, False
     )
     tables = table.reshape(room, *chain.shape)
     products = products.reshape(tables.shape) if products is not None and included.all() else [None] * room

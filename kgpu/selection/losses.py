@@ -27,21 +27,22 @@ def default_loss(study: Study, rows: HeldOut, model: Any, outputs: Array) -> Arr
     if study.labels is None:
         spread = np.cov(study.y.T, aweights=study.weight, ddof=0)
         scale = np.sqrt(np.trace(np.atleast_2d(spread))) or 1.0
-        return _squared(outputs, rows.truth, share, scale)
+        return _squared(outputs, rows.truth.reshape(outputs.shape), share, scale)
     scheme = getattr(model, "scheme", None)
     if scheme and scheme.pairwise:
         # A row counts in the pairs of its own class.
         first, second = scheme.pairs
         sign = (rows.truth[:, None] == first).astype(np.float32) - (rows.truth[:, None] == second)
-        return _logistic(outputs, sign, share)
+        return _logistic(outputs, sign, share, STEEPNESS)
+    steepness = 1.0 if hasattr(model, "predict_proba") else STEEPNESS  # Those are log odds already.
     if outputs.ndim == 1:
-        return _logistic(outputs[:, None], 2.0 * rows.truth[:, None] - 1, share)
-    return _softmax(outputs, rows.truth, share, STEEPNESS)
+        return _logistic(outputs[:, None], 2.0 * rows.truth[:, None] - 1, share, steepness)
+    return _softmax(outputs, rows.truth, share, steepness)
 
 
 @jax.jit
-def _logistic(decisions: Array, sign: Array, share: Array) -> Array:
-    return (share * (jnp.abs(sign) * jax.nn.softplus(-STEEPNESS * sign * decisions)).sum(axis=1)).sum()
+def _logistic(decisions: Array, sign: Array, share: Array, steepness: Array) -> Array:
+    return (share * (jnp.abs(sign) * jax.nn.softplus(-steepness * sign * decisions)).sum(axis=1)).sum()
 
 
 @jax.jit

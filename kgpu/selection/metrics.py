@@ -82,7 +82,9 @@ def _average_precision(rows: HeldOut, decisions: np.ndarray) -> float:
 
 def _mean_error(power: int) -> Metric:
     return lambda rows, values: (
-        -np.average(np.abs(values - rows.truth) ** power, axis=0, weights=rows.weight).mean()
+        -np.average(
+            np.abs(values - rows.truth.reshape(values.shape)) ** power, axis=0, weights=rows.weight
+        ).mean()
     )
 
 
@@ -147,10 +149,17 @@ def _check_classes(name: str, held_out: list[HeldOut]) -> None:
 
 
 def _wrapped(function: Callable[..., Any]) -> Metric:
-    takes_weight = "sample_weight" in inspect.signature(function).parameters
+    parameters = inspect.signature(function).parameters
+    if "estimator" in parameters:
+        raise ValueError("metric must be a name or a function of (y, decisions), not a scorer")
+    takes_weight = "sample_weight" in parameters
 
     def metric(rows: HeldOut, decisions: np.ndarray) -> float:
-        value = function(rows.y, decisions, **({"sample_weight": rows.weight} if takes_weight else {}))
+        try:
+            value = function(rows.y, decisions, **({"sample_weight": rows.weight} if takes_weight else {}))
+        except ValueError as error:
+            error.add_note("A metric function is given decision values, not predicted labels.")
+            raise
         if np.shape(value):
             raise ValueError(f"metric must return one number, but returned shape {np.shape(value)}")
         return float(value)

@@ -26,8 +26,9 @@ class Space:
     start: dict[str, Tree]  # the values
 
     @classmethod
-    def of(cls, learner: Any, names: Any) -> "Space":
-        """`learner` must have a resolved kernel. None names the kernel's parameters, and C or its like."""
+    def of(cls, given: Any, kernel: Any, names: Any) -> "Space":
+        """None names the kernel's parameters, and C or its like. They start as in `kernel`, which is resolved."""
+        learner = put(given, locate(given, "kernel"), kernel)
         if names is None:
             home = locate(learner, "kernel")
             found = [(*home[:-1], name) for name in learner.core.cheap_fields[:1]] + [home]
@@ -46,7 +47,7 @@ class Space:
             chosen |= {shortest_name(learner, each): each for each in inside}
         if not chosen:
             raise ValueError(f"{learner!r} has nothing to tune")
-        return cls(learner, chosen, {name: _floats(get(learner, path)) for name, path in chosen.items()})
+        return cls(given, chosen, {name: _floats(path, get(learner, path)) for name, path in chosen.items()})
 
     @property
     def is_logarithm(self) -> dict[str, Tree]:
@@ -84,7 +85,9 @@ class Space:
     def learner_at(self, values: dict[str, Tree]) -> Any:
         learner = self.learner
         for name, path in self.paths.items():
-            learner = put(learner, path, _merge(get(learner, path), values[name]))
+            learner = put(
+                learner, path, _merge(get(learner, path), values[name]) if "params" in path else values[name]
+            )
         return learner
 
     def spread_of_widths(self, point: dict[str, Tree]) -> dict[str, np.ndarray]:
@@ -117,16 +120,19 @@ def _is_static(learner: Any, path: Path) -> bool:
 
 
 def _can_move(path: Path, value: Any) -> bool:
-    leaves = jax.tree.leaves(_floats(value))
+    leaves = jax.tree.leaves(_floats(path, value))
     is_finite = bool(leaves) and all(np.isfinite(leaf).all() for leaf in leaves)
     return is_finite and (any(name in SIGNED for name in path) or any(leaf.any() for leaf in leaves))
 
 
-def _floats(value: Any) -> Tree:
-    """`value` in float64, with None for what has no gradient. A lone whole number, as in C=10, has."""
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        value = float(value)
-    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64) if is_float(leaf) else None, value)
+def _floats(path: Path, value: Any) -> Tree:
+    """`value` in float64, with None for what has no gradient. Outside `params`, a whole number has one."""
+
+    def convert(leaf: Any) -> Any:
+        is_whole = not isinstance(leaf, str) and "params" not in path and np.asarray(leaf).dtype.kind in "iu"
+        return np.asarray(leaf, np.float64) if is_float(leaf) or is_whole else None
+
+    return jax.tree.map(convert, value)
 
 
 def _merge(old: Tree, new: Tree) -> Tree:

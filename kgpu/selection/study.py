@@ -8,9 +8,11 @@ import numpy as np
 from kgpu.core.arrays import Array, is_traced
 from kgpu.core.checks import Checks
 from kgpu.core.folds import Fold, make_folds
-from kgpu.core.labels import Labels, as_vector, encode
+from kgpu.core.labels import Labels, as_vector
 from kgpu.core.precision import Double
+from kgpu.core.sparse import carried
 from kgpu.core.threads import count_threads
+from kgpu.models.inputs import Data
 from kgpu.models.learner import Learner
 from kgpu.selection.metrics import HeldOut, Metric, choose_metrics
 from kgpu.selection.names import get, matches
@@ -40,14 +42,13 @@ class Study:
                 "cross_validate, sweep and tune cannot run under jit, vmap or grad: transform fit itself"
             )
         checks = Checks()
-        matrix = checks.matrix("X", X)
-        rows, labels = matrix.shape[0], None
+        matrix, _, truth, labels = Data.of(X, y, learner, None, checks)
+        rows = matrix.shape[0]
         weight, strata = checks.weights(sample_weight, rows), np.zeros(rows, int)
-        if learner.target == "classes":
-            labels, strata = encode(y, None, rows, checks)
-            y, truth = labels.array[strata], strata
+        if labels:
+            y, strata = labels.array[truth], truth
         elif learner.target == "values":
-            y = truth = checks.targets(y, rows)
+            y = truth
         else:
             y = truth = np.zeros(rows) if y is None else as_vector("y", y, rows)
         # Rows without weight are spread too, or they could be all that a fold holds out.
@@ -82,7 +83,7 @@ class Study:
         )
 
     def rows(self, index: np.ndarray) -> Double:
-        return Double(self.X.value[index])
+        return carried(self.X.value[index])
 
     def score(self, fold: int, decisions: Array) -> list[float]:
         """Each metric on a fold's held-out rows."""

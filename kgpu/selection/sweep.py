@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -143,11 +143,22 @@ def _expand(grid: Any) -> tuple[dict[str, list[Any]] | None, list[dict[str, Any]
     if isinstance(grid, Mapping) and grid:
         axes = {name: _values(name, values) for name, values in grid.items()}
         return axes, [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    if not isinstance(grid, Sequence) or not grid or not all(isinstance(each, Mapping) for each in grid):
+    candidates = list(grid) if np.iterable(grid) else []
+    if not candidates or not all(isinstance(each, Mapping) for each in candidates):
         raise ValueError(
             f"grid must be a dict of value lists, or a list of dicts, and not empty, but is {grid!r}"
         )
-    return None, [{name: _plain(value) for name, value in candidate.items()} for candidate in grid]
+    for name, value in (item for candidate in candidates for item in candidate.items()):
+        if isinstance(value, list) and str(name).split(".")[-1] not in (
+            "gamma",
+            "class_weight",
+            "params",
+            "cv",
+        ):
+            raise ValueError(
+                f"in a list of candidates, {name} must be one value, but is {value}: pass one dict for a grid"
+            )
+    return None, [{name: _plain(value) for name, value in candidate.items()} for candidate in candidates]
 
 
 def _values(name: str, values: Any) -> list[Any]:

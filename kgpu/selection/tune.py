@@ -15,7 +15,6 @@ from kgpu.core.progress import Progress
 from kgpu.core.threads import spread
 from kgpu.models.learner import Request
 from kgpu.selection.losses import default_loss, outputs_of, users_loss
-from kgpu.selection.names import locate, put
 from kgpu.selection.space import Space
 from kgpu.selection.study import Study, decisions_of
 from kgpu.solvers.status import Status, quietly
@@ -99,7 +98,7 @@ def tune(
 
     with Progress(progress, "tune") as bar:
         first = fit_all_rows(learner)
-        space = Space.of(put(learner, locate(learner, "kernel"), first.kernel), params)
+        space = Space.of(learner, first.kernel, params)
         objective = _Objective(
             study, space, loss, Checks().number("pull", pull, sign="non-negative"), threads, first
         )
@@ -180,7 +179,7 @@ class _Objective:
                 study.X,
                 study.y,
                 sample_weight=fold.weight(study.weight),
-                init=self._models[number],
+                init=None if learner.kernel.is_indefinite else self._models[number],
                 progress=False,
             )
             if self._loss is None:
@@ -216,13 +215,15 @@ def _descend(objective: _Objective, optimizer: Any, steps: int, progress: Progre
         return value_at(*points), sum(jax.tree.leaves(slopes))
 
     visits = [objective(cast(objective.space.origin, default_float()))]
-    state = optimizer.init(visits[0].point)
+    state = optimizer.init(jax.device_put(visits[0].point))
     while len(visits) < steps:
         last = visits[-1]
         progress.update(len(visits) / steps, f"loss {last.loss:.4g}, score {last.score:.4g}")
         with jax.disable_jit():  # So that a line search is a Python loop, which can call `visit`.
-            extras = {"value": jax.numpy.asarray(last.loss), "grad": last.gradient, "value_fn": value_at}
-            update, state = optimizer.update(last.gradient, state, last.point, **extras)
+            point, value, gradient = jax.device_put((last.point, last.loss, last.gradient))
+            update, state = optimizer.update(
+                gradient, state, point, value=value, grad=gradient, value_fn=value_at
+            )
         tries = (
             objective(
                 jax.tree.map(

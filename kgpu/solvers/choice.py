@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,8 +39,8 @@ def _best_by_lane(
     """For each row of `problem.pulls` and each lane: the greatest value, and the tile that has it."""
 
     def visit(tile: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        part, *point = jax.tree.map(lambda leaf: cut(leaf, tile * height, height), (problem, coef, gradient))
-        pulls, (best, where) = part.pulls(*point), found
+        piece = functools.partial(cut, start=tile * height, size=height)
+        pulls, (best, where) = problem.each(piece).pulls(piece(coef), piece(gradient)), found
         return jnp.maximum(pulls, best), jnp.where(pulls > best, tile, where)
 
     shape = (2 * max(problem.sums, 1), height)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, ceil_div, constant, size_class
@@ -29,6 +30,7 @@ class _Roles(NamedTuple):
 
     at_lower: Array
     at_upper: Array
+    signs: Array  # of the witnesses
     is_live: Array  # its coefficient is not zero, or may cease to be
     system: FreeSystem
     witnesses: Array  # by group: two variables whose gradients give its level
@@ -75,7 +77,7 @@ def _all_problems(
         coef = with_tangent(coef, functools.partial(_change, memory_mb), gram, problem, roles)
         levels = with_derivative_of(_levels, levels, gram, problem, roles, coef)
         squared_norm = with_derivative_of(_squared_norm, report.squared_norm, gram, problem, roles, coef)
-        objective = problem.linear @ coef - squared_norm / 2
+        objective = problem.gain(coef).sum() - squared_norm / 2
         return (
             cells,
             coef,
@@ -91,7 +93,7 @@ def _all_problems(
 def _find_roles(gram: Gram, problem: DualProblem, coef: Array, levels: Array, is_real: Array) -> _Roles:
     snapped = problem.snapped(coef)
     at_lower, at_upper = snapped == problem.lower, snapped == problem.upper
-    system, is_absent = FreeSystem.of(problem, ~at_lower & ~at_upper), is_real & ~problem.present
+    system, is_absent = FreeSystem.of(problem, problem.is_free(snapped)), is_real & ~problem.present
     has_free = system.member.any(axis=1) if problem.sums else jnp.ones(1, bool)
 
     # Gradients matter only where no free variable fixes the level, and for a row of zero weight: if its
@@ -99,15 +101,18 @@ def _find_roles(gram: Gram, problem: DualProblem, coef: Array, levels: Array, is
     order, count = to_front(is_absent | (problem.present & ~problem.of_group(has_free)))
     products = gram.product(take(problem.rows, order), count, Columns.of(problem.rows, coef))
     gradient = problem.linear - put(products, order, products)
-    at_upper = jnp.where(is_absent, gradient > problem.of_group(levels), at_upper)
+    rise, fall = problem.slopes(snapped, gradient - problem.of_group(levels))
+    at_lower, at_upper = jnp.where(is_absent, fall < 0, at_lower), jnp.where(is_absent, rise > 0, at_upper)
 
     # The level is an anchor's gradient, or else the middle of the extremes, as in `DualProblem.levels`.
-    pulls = problem.pulls(jnp.where(at_upper, problem.upper, problem.lower), gradient)
+    pulls = problem.pulls(snapped, gradient)
     ends, exists = pulls.argmax(axis=1).reshape(2, -1), jnp.isfinite(pulls.max(axis=1)).reshape(2, -1)
     if problem.sums:
         ends, exists = jnp.where(has_free, take(system.order, system.anchors), ends), exists | has_free
     shares = exists / jnp.maximum(exists.sum(axis=0), 1.0)
-    return _Roles(at_lower, at_upper, (coef != 0) | is_absent, system, ends.astype(jnp.int32), shares)
+    # At zero, the highest witness is one that would rise, and the lowest one that would fall.
+    signs = jnp.where(snapped[ends] == 0, np.array([[1], [-1]]), jnp.sign(snapped[ends]))
+    return _Roles(at_lower, at_upper, signs, (coef != 0) | is_absent, system, ends.astype(jnp.int32), shares)
 
 
 def _change(
@@ -119,11 +124,10 @@ def _change(
     def follow_bounds(gram: Gram, problem: DualProblem, roles: _Roles) -> tuple[Array, Array]:
         """The coefficients if only the anchors make way, and the free variables' gradient then."""
         moved = jnp.where(roles.at_upper, problem.upper, jnp.where(roles.at_lower, problem.lower, coef))
-        moved += system.restore_order(
-            system.cancel(problem.by_group(moved - coef, 0).sum(axis=1)[: problem.sums])
-        )
+        excess = problem.by_group(moved, 0).sum(axis=1) - (0 if problem.total is None else problem.total)
+        moved += system.restore_order(system.cancel(excess[: problem.sums]))
         products = gram.product(system.rows, system.count, Columns.at(problem.rows, moved, roles.is_live))
-        return moved, take(problem.linear, system.order) - products
+        return moved, take(problem.slopes(coef, problem.linear)[0], system.order) - products
 
     change, imbalance = linearise(follow_bounds)
     return change + system.restore_order(system.solve(gram, imbalance, memory_mb))
@@ -134,7 +138,7 @@ def _levels(gram: Gram, problem: DualProblem, roles: _Roles, coef: Array) -> Arr
         return jnp.zeros(1)
     rows, linear = take((problem.rows, problem.linear), roles.witnesses.ravel())
     gradient = linear - gram.product(rows, len(rows), Columns.at(problem.rows, coef, roles.is_live))
-    return (roles.shares * gradient.reshape(2, -1)).sum(axis=0)
+    return (roles.shares * problem.slopes(roles.signs, gradient.reshape(2, -1))[0]).sum(axis=0)
 
 
 def _squared_norm(gram: Gram, problem: DualProblem, roles: _Roles, coef: Array) -> Array:

@@ -144,13 +144,13 @@ def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array
         )
         coef, gradient = method.solution(state)
         verdict, levels = state.verdict, problem.levels(coef, gradient)
-        gain, slope = (coef * jnp.stack([problem.linear, gradient])).sum(axis=1)
+        gain, squared_norm = jnp.stack([problem.gain(coef), coef * (problem.linear - gradient)]).sum(axis=1)
         report = Report(
             status=verdict.status,
             gap=verdict.gap,
-            objective=(gain + slope) / 2,
+            objective=gain - squared_norm / 2,
             steps=state.steps,
-            squared_norm=gain - slope,
+            squared_norm=squared_norm,
             rounding=verdict.rounding * gram.hidden_noise,
             careful=gram.careful,
             level=levels[0],

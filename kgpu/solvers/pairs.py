@@ -81,13 +81,22 @@ def _step(
         both = pick(diagonal, i) + own
         return jnp.maximum(both - 2 * between, LEAST_CURVATURE * jnp.abs(both) + 1e-200)
 
-    i = argmax(jnp.where(can_rise, gradient, -jnp.inf))
-    row, slope = pick(block, i), pick(gradient, i) - gradient
+    rise, fall = problem.slopes(coef, gradient)
+    i = argmax(jnp.where(can_rise, rise, -jnp.inf))
+    highest = problem.slopes(pick(coef, i), pick(gradient, i))[0]
+    row, slope = pick(block, i), highest - fall
     j = argmax(jnp.where(can_fall & (slope > 0), slope * slope / curvature(diagonal, row), -1.0))
 
     # Scalars are picked first and combined after, so that no vector is computed twice.
     top, floor, old_i, old_j = pick(problem.upper, i), pick(problem.lower, j), pick(coef, i), pick(coef, j)
-    length = (pick(gradient, i) - pick(gradient, j)) / curvature(pick(diagonal, j), pick(row, j))
+    if problem.tube is not None:
+        top, floor = (
+            jnp.where(old_i < 0, jnp.minimum(top, 0), top),
+            jnp.where(old_j > 0, jnp.maximum(floor, 0), floor),
+        )
+    length = (highest - problem.slopes(old_j, pick(gradient, j))[1]) / curvature(
+        pick(diagonal, j), pick(row, j)
+    )
     length = jnp.minimum(length, longest)
     is_step = (length > 0) & (walk.steps < limit)
     if problem.sums == 2:

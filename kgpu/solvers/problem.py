@@ -1,10 +1,11 @@
 """The one quadratic program behind every SVM, and its optimality conditions.
 
-Minimise b'Kb/2 - p'b over signed coefficients b, with lower <= b <= upper, and with the sum of b held at
-its starting value over no, one or two groups. Throughout, `gradient` is p - Kb: the way uphill for the dual.
+Minimise b'Kb/2 - p'b + tube sum |b| over signed coefficients b, with lower <= b <= upper, and with the sum
+of b fixed over no, one or two groups. Throughout, `gradient` is p - Kb: the way uphill for the dual.
 """
 
 import abc
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -51,6 +52,8 @@ class DualProblem:
         count: how many variables come before the padding.
         sums: how many sums are fixed: 0, 1 or 2.
         group: with two sums, which of them (0 or 1) each variable is in.
+        total: the value of each sum; None for zero. Solvers hold the sums where they start.
+        tube: None for zero. Otherwise zero is a corner for each variable, and holds it as a bound does.
     """
 
     rows: Array
@@ -60,25 +63,47 @@ class DualProblem:
     count: Array
     sums: int = static(default=1)
     group: Array = None
+    total: Array = None
+    tube: Array = None
 
     def subset(self, index: Array) -> Self:
-        return replace(take(replace(self, count=None), index), count=self.count)
+        return self.each(lambda vector: take(vector, index))
+
+    def each(self, function: Callable[[Array], Array]) -> Self:
+        """The problem with `function` applied to whatever has an entry per variable."""
+        vectors = {name: getattr(self, name) for name in ("rows", "linear", "lower", "upper", "group")}
+        return replace(
+            self, **{name: function(vector) for name, vector in vectors.items() if vector is not None}
+        )
 
     @property
     def constraints(self) -> Self:
         """The problem with only its bounds and groups."""
-        return replace(self, rows=None, linear=None, count=None)
+        return replace(self, rows=None, linear=None, count=None, total=None)
 
     @property
     def present(self) -> Array:
         return self.lower < self.upper
 
     def is_free(self, coef: Array) -> Array:
-        return (coef > self.lower) & (coef < self.upper)
+        inside = (coef > self.lower) & (coef < self.upper)
+        return inside if self.tube is None else inside & (coef != 0)
+
+    def slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
+        """The gradient with the tube's share: for a variable that rises, and for one that falls."""
+        if self.tube is None:
+            return gradient, gradient
+        above, below = gradient - self.tube, gradient + self.tube
+        return jnp.where(coef >= 0, above, below), jnp.where(coef > 0, above, below)
+
+    def gain(self, coef: Array) -> Array:
+        """Each variable's share of p'b - tube sum |b|."""
+        return coef * self.slopes(coef, self.linear)[0]
 
     def snapped(self, coef: Array) -> Array:
         """`coef`, with what only rounding keeps off a bound put on it."""
         dust = SNAP * jnp.minimum(self.upper - self.lower, jnp.abs(coef).max())
+        coef = coef if self.tube is None else jnp.where(jnp.abs(coef) <= dust, 0, coef)
         return jnp.where(
             coef - self.lower <= dust, self.lower, jnp.where(self.upper - coef <= dust, self.upper, coef)
         )
@@ -91,9 +116,9 @@ class DualProblem:
 
     def violation(self, coef: Array, gradient: Array, levels: Array) -> Array:
         """How far each gradient is on the wrong side of its group's level; negative on the right side."""
-        offset = gradient - self.of_group(levels)
+        rise, fall = self.slopes(coef, gradient - self.of_group(levels))
         return jnp.maximum(
-            jnp.where(coef < self.upper, offset, -jnp.inf), jnp.where(coef > self.lower, -offset, -jnp.inf)
+            jnp.where(coef < self.upper, rise, -jnp.inf), jnp.where(coef > self.lower, -fall, -jnp.inf)
         )
 
     def by_group(self, values: Array, fill: float) -> Array:
@@ -108,8 +133,11 @@ class DualProblem:
 
     def pulls(self, coef: Array, gradient: Array) -> Array:
         """Rows: by group, the gradient where a variable can rise; then its negative where one can fall."""
-        rise = jnp.where(coef < self.upper, gradient, -jnp.inf)
-        fall = jnp.where(coef > self.lower, -gradient, -jnp.inf)
+        rise, fall = self.slopes(coef, gradient)
+        rise, fall = (
+            jnp.where(coef < self.upper, rise, -jnp.inf),
+            jnp.where(coef > self.lower, -fall, -jnp.inf),
+        )
         return jnp.concatenate([self.by_group(rise, -jnp.inf), self.by_group(fall, -jnp.inf)])
 
     def extremes_of(self, strongest: Array) -> Extremes:
@@ -130,7 +158,7 @@ class DualProblem:
             return jnp.zeros(1)
         coef = self.snapped(coef)
         free = self.by_group(self.is_free(coef), False)
-        count, total = free.sum(axis=1), jnp.where(free, gradient, 0).sum(axis=1)
+        count, total = free.sum(axis=1), jnp.where(free, self.slopes(coef, gradient)[0], 0).sum(axis=1)
         return jnp.where(count > 0, total / jnp.maximum(count, 1), self.extremes(coef, gradient).middle)
 
 

@@ -132,12 +132,17 @@ class Accelerated(Method):
         momentum = state.streak / (state.streak + 3)
         ahead, slope = state.coef + momentum * state.velocity, state.gradient + momentum * state.drift
         point, shift = ahead + slope / state.curvature, state.shift
+        if problem.tube is None:
+            points, lower, upper = point[None], problem.lower[None], problem.upper[None]
+        else:  # Shrinking towards zero is clipping each sign's part on its own.
+            points = point + np.array([[-1], [1]]) * problem.tube / state.curvature
+            lower, upper = jnp.stack([0 * point, problem.lower]), jnp.stack([problem.upper, 0 * point])
         if problem.sums:
-            bounds = zip(problem.by_group(problem.lower, 0), problem.by_group(problem.upper, 0), strict=True)
+            bounds = zip(problem.by_group(lower, 0), problem.by_group(upper, 0), strict=True)
             shift = jnp.stack(
-                [find_shift(point, *box, state.total[g], shift[g]) for g, box in enumerate(bounds)]
+                [find_shift(points, *box, state.total[g], shift[g]) for g, box in enumerate(bounds)]
             )
-        coef = jnp.clip(point - problem.of_group(shift), problem.lower, problem.upper)
+        coef = jnp.clip(points - problem.of_group(shift), lower, upper).sum(axis=0)
 
         velocity, move = coef - state.coef, coef - ahead
         drift = -self._product(gram, problem, workspace, velocity)

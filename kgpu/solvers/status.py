@@ -40,10 +40,11 @@ class Status(enum.IntEnum):
     RUNNING = -1
     CONVERGED = 0
     MAX_STEPS = 1
-    IMPRECISE = 2
-    NOT_SEPARABLE = 3
-    OVERFLOW = 4
-    INVALID_INPUT = 5
+    MAX_EPOCHS = 2
+    IMPRECISE = 3
+    NOT_SEPARABLE = 4
+    OVERFLOW = 5
+    INVALID_INPUT = 6
 
     def __str__(self) -> str:
         return _MEANINGS[self]
@@ -60,12 +61,13 @@ _MEANINGS = {
     Status.RUNNING: "still running",
     Status.CONVERGED: "converged",
     Status.MAX_STEPS: f"stopped at max_steps; {_SCALE}, a smaller C, or a larger max_steps",
+    Status.MAX_EPOCHS: "some rows are still wrong at max_epochs; try more epochs, another kernel, or SVC",
     Status.IMPRECISE: (
         f"float64 cannot resolve tol at these kernel values; {_SCALE}, a smaller C or gamma, or a larger tol"
     ),
     Status.NOT_SEPARABLE: (
         f"the classes are not separable (by a margin above {LEAST_MARGIN:g} of the data's radius); "
-        "try a finite C or another kernel"
+        "try a finite C or another kernel; with NuSVC, a larger nu or a smaller tol"
     ),
     Status.OVERFLOW: f"the kernel values overflow or are NaN; {_SCALE}, or a smaller degree or gamma",
     Status.INVALID_INPUT: "invalid input, such as NaN in X or C <= 0; fit outside jit to see the cause",

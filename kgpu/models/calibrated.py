@@ -1,0 +1,237 @@
+"""Probabilities for any classifier."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, constant, count_values, is_traced, namespace
+from kgpu.core.checks import Checks
+from kgpu.core.folds import deal_rows, make_folds
+from kgpu.core.labels import Labels, index_of_decisions
+from kgpu.core.precision import Double, as_result
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried
+from kgpu.models.class_problems import Scheme
+from kgpu.models.classifier import Classifier
+from kgpu.models.expansion import map_rows
+from kgpu.models.inputs import Data
+from kgpu.models.learner import Fitted, Learner, Request
+from kgpu.models.platt import fit_sigmoids, log_probabilities
+from kgpu.solvers.status import Info, Status
+
+
+@pytree
+class Calibrated(Learner):
+    """A classifier with probabilities: Platt's sigmoids, fitted to out-of-fold decision values.
+
+    The model itself is fitted on all rows. One-vs-one probabilities are coupled; others are normalised.
+
+    Attributes:
+        cv: a number of shuffled, stratified folds; or, with known labels, whatever `cross_validate` takes.
+    """
+
+    learner: Any
+    cv: Any = static(default=5)
+
+    target = "classes"
+
+    @property
+    def kernel(self) -> Any:
+        return getattr(self.learner, "kernel", None)
+
+    @property
+    def core(self) -> Learner:
+        return getattr(self.learner, "core", self.learner)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        init: Any = None,
+        progress: bool | None = None,
+        classes: Any = None,
+    ) -> "CalibratedModel":
+        """Fit the learner on each fold and on all rows. The keywords are the learner's."""
+        data, weight, folds = self._admit(X, y, classes, sample_weight)
+        init = init.model if isinstance(init, CalibratedModel) else init
+        model = self.learner.fit(
+            X, y, sample_weight=sample_weight, init=init, progress=progress, classes=classes
+        )
+
+        def held_out(train: Array, test: Array) -> tuple[Array, Array]:
+            fold = self.learner.fit(
+                data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
+            )
+            return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
+
+        # Under `jit`, `vmap` compiles the fit once for all the folds.
+        each = (
+            jax.vmap(held_out)(*folds[:2])
+            if is_traced(self, data.X, y, weight)
+            else zip(*map(held_out, *folds[:2]), strict=True)
+        )
+        return _calibrate(model, data, weight, folds, *each)
+
+    @classmethod
+    def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
+        for learner, weight in requests:
+            data, weight, folds = learner._admit(X, y, None, weight)
+            inner = [Request(learner.learner, weight * train) for train in (1, *folds[0])]
+            model, *models = (fitted.model for fitted in learner.learner.fit_each(inner, X, y))
+            codes = [each.info.code for each in (model, *models)]
+            if max(codes) >= Status.OVERFLOW:
+                yield Fitted(CalibratedModel(model, *[None] * 3, np.max(codes), data.labels, None))  # type: ignore[arg-type]
+            else:
+                decisions = [
+                    _inputs(each, _rows(data.X.value, test))
+                    for each, test in zip(models, folds[1], strict=True)
+                ]
+                yield Fitted(_calibrate(model, data, weight, folds, decisions, codes))
+
+    def _admit(
+        self, X: Any, y: Any, classes: Any, sample_weight: Any
+    ) -> tuple[Any, Array, tuple[Array, ...]]:
+        """The folds have a row each: of training weights, of held-out rows, and of which of those are real."""
+        if not isinstance(self.learner, Learner) or self.learner.target != "classes":
+            raise TypeError(f"learner must be a classifier such as kgpu.SVC(), but is {self.learner!r}")
+        checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.
+        data = Data.of(X, y, self, classes, checks)
+        weight, rows = checks.weights(sample_weight, len(data.target)), len(data.target)
+        strata = namespace(data.target, constant(weight)).where(
+            constant(weight) > 0, data.target, len(data.labels or ())
+        )
+        if is_traced(strata):
+            tests = deal_rows(strata, self.cv, 0)
+            trains = [1 - count_values(test, rows) for test in tests]
+        else:
+            folds = make_folds(self.cv, np.empty((rows, 0)), data.target, strata, None, 0)
+            trains, tests = [fold.weight(np.ones(rows)) for fold in folds], [fold.test for fold in folds]
+            if any(len(np.unique(data.target[fold.train])) < 2 for fold in folds):
+                raise ValueError(
+                    "a fold of cv trains on only one class: Calibrated needs at least two rows of each"
+                )
+        xp, place = namespace(tests), np.arange(max(map(len, tests)))
+        padded = xp.stack([test[place % len(test)] for test in tests])
+        return data, weight, (xp.stack(trains), padded, np.array([place < len(test) for test in tests]))
+
+
+def _rows(X: Array, index: Array) -> Double:
+    return carried(X[index])
+
+
+def _inputs(model: Any, X: Any) -> Array:
+    """The values that get a sigmoid each."""
+    return model.pairwise_decisions(X) if model.scheme.pairwise else model.decision_function(X)
+
+
+def _calibrate(
+    model: Any, data: Any, weight: Array, folds: tuple[Array, ...], decisions: Any, codes: Any
+) -> "CalibratedModel":
+    scheme, xp = Scheme(len(data.labels), model.scheme.pairwise), namespace(decisions, codes)
+    slopes, levels, present = in_float64(
+        _sigmoids, scheme, xp.asarray(decisions), data.target, weight, *folds[1:]
+    )
+    return CalibratedModel(model, slopes, levels, present, xp.asarray(codes).max(), data.labels, scheme)
+
+
+def _sigmoids(
+    scheme: Scheme, decisions: Array, label: Array, weight: Array, tests: Array, is_real: Array
+) -> tuple[Double, Double, Array]:
+    rows = tests.ravel()
+    slopes, levels = fit_sigmoids(
+        scheme, decisions.reshape(len(rows), -1), label[rows], weight[rows] * is_real.ravel()
+    )
+    return Double(slopes), Double(levels), count_values(label, scheme.classes, weight) > 0
+
+
+@pytree
+class CalibratedModel(Classifier):
+    """What `Calibrated.fit` returns. `predict` is the most probable class, which may not be `model`'s choice.
+
+    Attributes:
+        model: the learner's own model.
+    """
+
+    model: Any
+    slopes: Double
+    levels: Double
+    present: Array
+    fold_code: Array  # the worst `Status` of the folds
+    labels: Labels = static()
+    sigmoids: Scheme = static()
+
+    scheme = Scheme(2, pairwise=False)
+
+    @property
+    def kernel(self) -> Any:
+        return self.model.kernel
+
+    @property
+    def support(self) -> Array:
+        return self.model.support
+
+    @property
+    def info(self) -> Info:
+        """The model's, with the worst status of it and the folds."""
+        info = self.model.info
+        codes = (
+            (info.code, self.fold_code)
+            if is_traced(self.fold_code, info.code)
+            else jax.device_get((info.code, self.fold_code))
+        )
+        return replace(info, code=namespace(codes).maximum(*codes))
+
+    def predict_proba(self, X: Any) -> jax.Array:
+        """Shape (rows, classes), in the order of `classes`."""
+        return self._evaluate(X, _probabilities)
+
+    def decision_function(self, X: Any) -> jax.Array:
+        """The log odds of `classes[1]`, or each class's log probability."""
+        return self._evaluate(X, _decisions)
+
+    def predict_index(self, X: Any) -> Array:
+        return index_of_decisions(self.predict_proba(X))
+
+    def compact(self) -> Self:
+        return replace(self, model=self.model.compact())
+
+    def require_single(self) -> None:
+        self.model.require_single()
+
+    def _evaluate(self, X: Any, summarise: Any) -> jax.Array:
+        inputs = _inputs(self.model, X)
+        terms = summarise, self.slopes, self.levels, self.sigmoids, self.present
+        return as_result(
+            in_float64(
+                map_rows,
+                inputs.reshape(len(inputs), -1)
+                if is_traced(inputs)
+                else np.reshape(np.asarray(inputs), (len(inputs), -1)),
+                len(self.labels) ** 2,
+                _from_inputs,
+                *terms,
+                rowwise=True,
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"CalibratedModel({self.model!r})"
+
+
+def _from_inputs(
+    inputs: Array, summarise: Any, slopes: Array, levels: Array, scheme: Scheme, present: Array
+) -> Array:
+    return summarise(log_probabilities(inputs * slopes + levels, scheme, present))
+
+
+def _probabilities(logarithms: Array) -> Array:
+    return namespace(logarithms).exp(logarithms)
+
+
+def _decisions(logarithms: Array) -> Array:
+    return logarithms[:, 1] - logarithms[:, 0] if logarithms.shape[1] == 2 else logarithms

@@ -1,0 +1,70 @@
+"""A learner's training data, converted and checked."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgpu.core.arrays import Array, count_values
+from kgpu.core.checks import Checks, column_names
+from kgpu.core.labels import Labels, encode
+from kgpu.core.precision import Double
+from kgpu.core.pytree import pytree, static
+from kgpu.kernels.base import Kernel, Sample
+from kgpu.kernels.custom import resolve_for_fit
+
+
+class Data(NamedTuple):
+    X: Double
+    columns: tuple[Any, ...] | None
+    target: Array  # class indices, values, or zeros
+    labels: Labels | None
+
+    @classmethod
+    def of(cls, X: Any, y: Any, learner: Any, classes: Any, checks: Checks) -> "Data":
+        matrix, kind = (
+            checks.matrix("X", X, None if getattr(learner.kernel, "takes_sparse", False) else False),
+            learner.target,
+        )
+        rows, labels = matrix.shape[0], None
+        if kind == "classes":
+            labels, target = encode(y, classes, rows, checks)
+        else:
+            target = checks.targets(y, rows) if kind else np.zeros(rows, np.int32)
+        return cls(matrix, column_names(X), target, labels)
+
+    def weigh(self, kernel: Any, sample_weight: Any, checks: Checks) -> "Weighed":
+        weight = checks.weights(sample_weight, self.X.shape[0])
+        return Weighed(
+            self.X,
+            self.target,
+            weight,
+            resolve_for_fit(kernel, Sample(self.X.value, weight, checks)),
+            self.labels,
+            self.columns,
+        )
+
+
+@pytree
+class Weighed:
+    """The data with their weights, and the kernel with its defaults fixed from them."""
+
+    X: Any  # a `Double`, and inside `in_float64` an array
+    target: Array
+    weight: Array
+    kernel: Kernel
+    labels: Any = static()
+    columns: tuple[Any, ...] | None = static()
+
+    @property
+    def class_totals(self) -> Array:
+        return count_values(self.target, len(self.labels), self.weight)
+
+
+def check_classes(totals: Array, checks: Checks) -> Array:
+    """Which classes have any weight. At least two must."""
+    present = totals > 0
+    checks.require(
+        present.sum() >= 2,
+        "y has fewer than two classes whose rows have positive sample_weight and class_weight",
+    )
+    return present

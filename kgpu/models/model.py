@@ -1,0 +1,200 @@
+"""What every fitted model shares: an expansion, and the way from new rows to its values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
+from kgpu.core.checks import Checks, check_columns
+from kgpu.core.precision import Double, as_result
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.seal import in_float64
+from kgpu.core.sparse import Sparse, entries
+from kgpu.kernels.base import Kernel
+from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.dot import Linear
+from kgpu.models.class_problems import Scheme
+from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
+from kgpu.solvers.status import Info, Status
+
+# The scheme of a model whose functions are simply the columns of its coefficients.
+PLAIN = Scheme(2, pairwise=False)
+
+
+@pytree
+class Model:
+    """Functions f(x) = k(x, points) @ coef + intercept.
+
+    Attributes:
+        support: the points' row numbers in the training data. A model fitted under a transformation keeps
+            points whose coefficients are zero, until `compact` trims it.
+        info: how the fit ended.
+    """
+
+    expansion: Expansion
+    offsets: Double  # the intercepts
+    normals: Double | None  # w, with the linear kernel
+    support: Array
+    info: Info
+    scheme: Scheme = static()
+    features: int = static()
+    columns: tuple[Any, ...] | None = static()
+
+    @property
+    def kernel(self) -> Kernel:
+        """The kernel, with its defaults fixed."""
+        return self.expansion.kernel
+
+    @property
+    def support_vectors(self) -> Array:
+        """The rows of X at `support`."""
+        points = self.expansion.points.value
+        return points.to_scipy() if isinstance(points, Sparse) else points
+
+    def compact(self) -> Self:
+        """The same model without the rows whose coefficients are all zero."""
+        if is_traced(self):
+            raise ValueError("compact() changes shapes, so call it outside jit, vmap and grad")
+        self.require_single()
+        keep = np.flatnonzero(self.expansion.coef.value.any(axis=1))
+        return replace(self, expansion=self.expansion.subset(keep), support=np.asarray(self.support)[keep])
+
+    def require_single(self) -> None:
+        """Refuse a stack of models, such as `jax.vmap` returns."""
+        if np.ndim(self.info.code):
+            raise ValueError(
+                f"this is a stack of models of shape {np.shape(self.info.code)}: call it under jax.vmap, "
+                "or pick one with jax.tree.map(lambda leaf: leaf[i], models)"
+            )
+
+    def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> jax.Array:
+        """`summarise(values, *args)` in float64, where the values have a column for each function."""
+        self.require_single()
+        is_sparse = isinstance(self.expansion.points, Sparse)
+        matrix, scheme = Checks().matrix("X", X, is_sparse), self.scheme
+        check_columns(X, matrix.shape[1], self.columns, self.features)
+
+        ending, expansion = _Ending(scheme, summarise, self.offsets, args), self.expansion
+        width = scheme.groups * expansion.coef.shape[1]
+        if self.normals is not None and not is_sparse:
+            result = in_float64(map_rows, matrix, width, _from_normals, self.normals, ending, rowwise=True)
+        elif isinstance(self.kernel, Precomputed):
+            terms = self.support, expansion.coef, expansion.group
+            result = in_float64(map_rows, matrix, width, _from_gram, *terms, ending, rowwise=True)
+        else:
+            result = expansion.map(matrix, _from_sums, ending)
+        if is_traced(matrix):  # A row that is not finite spoils only its own result.
+            is_finite = namespace(matrix).isfinite(entries(matrix.value)).all(axis=1)
+            result = namespace(matrix).where(is_finite, result.T, np.nan).T
+        elif not is_traced(result) and not np.isfinite(result).all():
+            if self.info.status >= Status.OVERFLOW:
+                raise ValueError(f"this model's fit failed: {self.info.status}")
+            raise KernelOverflow(
+                "the kernel overflows on X: its values are far outside those of the training data"
+            )
+        return as_result(result)
+
+    def _describe(self) -> str:
+        return f"{np.shape(self.support)[-1]} support vectors"
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self._describe()}, {type(self.kernel).__name__} kernel, {self.info!r})"
+        )
+
+
+@pytree
+class DualModel(Model):
+    """A model that shows its coefficients. Where it has one function, they lose that axis."""
+
+    @property
+    def dual_coef(self) -> Array:
+        """Each support vector's coefficient (alpha y, for an SVM): a vector, or a row for each.
+
+        "ovr" has a column per class. "ovo" has a column per other class, as in LIBSVM.
+        """
+        return self._by_function(self.expansion.coef.value)
+
+    @property
+    def intercept(self) -> Array:
+        """The constant term of each function."""
+        return self._by_function(self.offsets.value)
+
+    @property
+    def coef(self) -> Array:
+        """With the linear kernel, w: a vector, or a row for each function."""
+        if self.normals is None:
+            raise AttributeError(
+                "coef exists only with the Linear kernel (and under jit, dense X); see dual_coef"
+            )
+        return self.normals.value[..., 0, :] if self._is_single_function else self.normals.value
+
+    @property
+    def _is_single_function(self) -> bool:
+        return self.scheme.classes == 2
+
+    def _by_function(self, values: Array) -> Array:
+        return values[..., 0][()] if self._is_single_function else values
+
+
+def origin_for(kernel: Kernel, X: Array, weight: Array, has_intercept: bool) -> Array:
+    """What to subtract from the rows before a fit, or None.
+
+    A linear model with an intercept does not depend on the origin, but its rounding does.
+    """
+    return (
+        constant(weight @ X / weight.sum())
+        if isinstance(kernel, Linear) and has_intercept and not isinstance(X, Sparse)
+        else None
+    )
+
+
+def linear_terms(
+    kernel: Kernel, scheme: Scheme, points: Array, origin: Array, coef: Array, group: Array, intercept: Array
+) -> dict[str, Any]:
+    """A model's `normals` and `offsets`, given the intercepts of a fit about `origin`."""
+    if not isinstance(kernel, Linear) or (isinstance(points, Sparse) and is_traced(coef)):
+        return {"normals": None, "offsets": Double(intercept)}
+    origin = 0.0 if origin is None else origin
+    rows = points.to_scipy() if isinstance(points, Sparse) else points - origin
+    normals = scheme.combine(rows.T, coef, group).T
+    return {"normals": Double(normals), "offsets": Double(intercept - (normals * origin).sum(axis=1))}
+
+
+def points_of(kernel: Kernel, X: Any) -> Any:
+    """The rows as a model keeps them. A precomputed kernel needs only their numbers."""
+    return np.zeros((X.shape[0], 0), np.float32) if isinstance(kernel, Precomputed) else X
+
+
+def unchanged(values: Array) -> Array:
+    return values
+
+
+def first_column(values: Array) -> Array:
+    return values[:, 0]
+
+
+class _Ending(NamedTuple):
+    """From each function's kernel sum to the result."""
+
+    scheme: Scheme
+    summarise: Callable[..., Array]
+    offsets: Any
+    args: Tree
+
+    def __call__(self, values: Array) -> Array:
+        return self.summarise(values + self.offsets, *self.args)
+
+
+def _from_sums(sums: Array, ending: _Ending) -> Array:
+    return ending(ending.scheme.by_problem(sums))
+
+
+def _from_normals(rows: Array, normals: Array, ending: _Ending) -> Array:
+    return ending(rows @ normals.T)
+
+
+def _from_gram(rows: Array, support: Array, coef: Array, group: Array, ending: _Ending) -> Array:
+    return ending(ending.scheme.combine(rows[:, support], coef, group))

@@ -1,0 +1,114 @@
+"""From decision values to probabilities: Platt's sigmoid, and Wu, Lin and Weng's pairwise coupling."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, constant, namespace
+from kgpu.core.compile import program
+from kgpu.models.class_problems import Scheme
+
+MOST_STEPS = 200
+# Newton's method ends when a step promises to lower the mean loss by less than this.
+LEAST_GAIN = 1e-18
+# Held-out decisions of a tiny class can point the wrong way. The slope stays above this, per deviation.
+LEAST_SLOPE = 1e-3
+# Pairwise probabilities stay this far from 0 and 1, which keeps the coupling's system regular.
+LEAST_PROBABILITY = 1e-7
+
+
+@program(static_argnums=0)
+def fit_sigmoids(scheme: Scheme, decisions: Array, label: Array, weight: Array) -> tuple[Array, Array]:
+    """For each problem, the slope and level with which sigmoid(slope * decision + level) best fits its rows."""
+    if scheme.pairwise:
+        is_positive = jnp.arange(scheme.columns) >= label[:, None]
+    else:
+        is_positive = label[:, None] == jnp.arange(scheme.classes)[-scheme.columns :]
+    weight = jnp.broadcast_to(weight[:, None], is_positive.shape)
+
+    def total(table: Array) -> Array:
+        return scheme.total(weight * table, label)
+
+    def each(values: Array) -> Array:
+        return scheme.by_cell(values, label)
+
+    # The targets stop short of 0 and 1, as if each class had one more row of either kind.
+    positives, negatives = total(is_positive), total(~is_positive)
+    target = jnp.where(is_positive, each((positives + 1) / (positives + 2)), each(1 / (negatives + 2)))
+    count, values = jnp.maximum(positives + negatives, 1e-300), scheme.own(decisions, label)
+    centre = constant(total(values) / count)
+    unit = constant(jnp.sqrt(total((values - each(centre)) ** 2) / count))
+    unit = jnp.where(unit > 0, unit, 1)
+    values = (values - each(centre)) / each(unit)
+
+    def newton(point: Array) -> tuple[Array, Array, Array]:
+        """The loss, the step, and what it promises."""
+        odds = each(point[0]) * values + each(point[1])
+        probability = jax.nn.sigmoid(odds)
+        error, curve = probability - target, probability * (1 - probability)
+        terms = jnp.stack(
+            [
+                jnp.logaddexp(0, odds) - target * odds,
+                error * values,
+                error,
+                curve * values**2,
+                curve * values,
+                curve,
+            ]
+        )
+        loss, by_slope, by_level, a, b, c = jax.vmap(total)(terms) / count
+        a, c = a + 1e-12, c + 1e-12
+        step = jnp.stack([b * by_level - c * by_slope, b * by_slope - a * by_level]) / (a * c - b * b)
+        return loss, step, -(step[0] * by_slope + step[1] * by_level)
+
+    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        point, loss, step, promise, steps = carry
+        found = newton(point + step)
+        is_better = found[0] <= loss + 1e-15
+        new = jax.tree.map(
+            lambda new, old: jnp.where(is_better, new, old),
+            (point + step, *found),
+            (point, loss, step / 2, promise / 2),
+        )
+        return constant((*new, steps + 1))
+
+    mean = jnp.clip(total(target) / count, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+    flat, endless = (
+        jnp.stack([jnp.full_like(mean, LEAST_SLOPE), jax.scipy.special.logit(mean)]),
+        jnp.full_like(mean, jnp.inf),
+    )
+    start = constant((flat, endless, 0 * flat, endless, jnp.int32(0)))
+    point = lax.while_loop(
+        lambda carry: (carry[3] > LEAST_GAIN).any() & (carry[4] < MOST_STEPS), improve, start
+    )[0]
+    # At the optimum, one more step changes nothing, and has the optimum's derivative. Two have its second.
+    point = lax.fori_loop(0, 2, lambda _, point: point + newton(point)[1], point)
+    slope, level = jnp.where(point[0] < LEAST_SLOPE, flat, point)
+    return slope / unit, level - slope * centre / unit
+
+
+def log_probabilities(odds: Array, scheme: Scheme, present: Array) -> Array:
+    """Each class's, from each problem's log odds. A class without weight gets next to none."""
+    xp = namespace(odds)
+    if scheme.classes == 2:
+        return -xp.logaddexp(0, odds * np.array([1, -1]))
+    if scheme.pairwise:
+        scores = xp.log(xp.maximum(_couple(xp.exp(-xp.logaddexp(0, -odds)), scheme, present), 1e-300))
+    else:
+        scores = -xp.logaddexp(0, -odds)
+    scores = xp.where(present, scores, scores.min(axis=1, keepdims=True) - 700)
+    scores = scores - scores.max(axis=1, keepdims=True)
+    return scores - xp.log(xp.exp(scores).sum(axis=1, keepdims=True))
+
+
+def _couple(wins: Array, scheme: Scheme, present: Array) -> Array:
+    """The p that sums to one and minimises the sum of (r_ji p_i - r_ij p_j)^2, where i beats j with chance r_ij."""
+    xp, eye = namespace(wins), np.eye(scheme.classes)
+    r = xp.clip(wins, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)[:, scheme.pair_of]
+    both = present & present[:, None]
+    r = xp.where(np.tri(scheme.classes, dtype=bool), 1 - r, r) * (both * (1 - eye))
+    # Adding (sum p)^2 leaves the direction of the minimum as it is, and makes the matrix definite.
+    Q = eye * ((r**2).sum(axis=1) + ~present)[:, None] - r * r.transpose(0, 2, 1) + both
+    p = xp.linalg.solve(Q, xp.broadcast_to(present[:, None] * 1.0, (len(Q), scheme.classes, 1)))[..., 0]
+    return p / p.sum(axis=1, keepdims=True)

@@ -1,0 +1,132 @@
+"""Feature vector selection: a few rows that span the data in feature space, by pivoted Cholesky.
+
+Pivots are drawn a block at a time, in proportion to what the basis leaves of each row, and taken greedily
+within the block. Always taking the worst row would spend the basis on outliers, one matrix pass each.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, constant
+from kgpu.core.derivatives import with_derivative_of
+from kgpu.core.loops import cut, paste, steps_to_cover, take
+from kgpu.gram.operator import Gram
+
+BLOCK = 128
+# The search ends at a pivot below this fraction of the largest diagonal entry.
+LEAST_PIVOT = 1e-10
+# A pivot this far below the largest that is left would spoil the factor, and waits for a later block.
+PIVOT_RATIO = 1e-4
+# Rows whose kernel values are computed at a time.
+SLAB = 1024
+
+
+class Basis(NamedTuple):
+    """K is about `features' features`. Places past the last pivot have no row in use, and zero features."""
+
+    rows: Array
+    is_used: Array
+    features: Array  # by basis vector, then by row
+    factor: Array  # the Cholesky factor of the basis's own Gram matrix
+
+
+class _Search(NamedTuple):
+    rows: Array
+    features: Array
+    left: Array  # the squared distance of each row from the span
+    count: Array
+
+
+def select(gram: Gram, rows: Array, weight: Array, size: int) -> Basis:
+    """At most `size` of `rows`. The choice is a constant to derivatives."""
+    found = _search(constant(gram), rows, constant(weight), size)
+    is_used = jnp.arange(len(found.rows)) < found.count
+    own = gram.block(found.rows, gram.careful)
+    factor = jnp.linalg.cholesky(jnp.where(is_used & is_used[:, None], own, jnp.eye(len(own))))
+    features = with_derivative_of(_features, found.features, gram, rows, found.rows, is_used, factor)
+    return Basis(found.rows, is_used, features, factor)
+
+
+def _columns(gram: Gram, rows: Array, chosen: Array) -> Array:
+    """K[chosen][:, rows], without a copy of every row."""
+    if len(rows) <= SLAB:
+        return gram.block(chosen, gram.careful, rows)
+    slabs = jnp.pad(rows, (0, -len(rows) % SLAB), mode="edge").reshape(-1, SLAB)
+    values = lax.map(jax.checkpoint(lambda slab: gram.block(slab, gram.careful, chosen)), slabs)
+    return values.reshape(-1, len(chosen))[: len(rows)].T
+
+
+def _features(gram: Gram, rows: Array, chosen: Array, is_used: Array, factor: Array) -> Array:
+    return jax.scipy.linalg.solve_triangular(
+        factor, _columns(gram, rows, chosen) * is_used[:, None], lower=True
+    )
+
+
+def _search(gram: Gram, rows: Array, weight: Array, size: int) -> _Search:
+    width = min(BLOCK, size, len(rows))
+    room = -(-size // width) * width + width
+    diagonal = jnp.where(weight > 0, gram.diagonal(rows), 0)
+    least = LEAST_PIVOT * diagonal.max()
+
+    def add_block(search: _Search) -> _Search:
+        noise = jax.random.gumbel(
+            jax.random.fold_in(jax.random.key(0), search.count), weight.shape, jnp.float32
+        )
+        odds = jnp.where(search.left > least, jnp.log(weight * search.left) + noise, -jnp.inf)
+        drawn = lax.top_k(odds.at[search.left.argmax()].set(jnp.inf).astype(jnp.float32), width)[1]
+
+        def subtract(block: Array, rest: Array) -> Array:
+            done = cut(search.features, block * width, width)
+            return rest - done[:, drawn].T @ done
+
+        rest = lax.fori_loop(
+            np.int32(0),
+            steps_to_cover(search.count, width),
+            subtract,
+            _columns(gram, rows, take(rows, drawn)),
+        )
+        floor = jnp.maximum(least, PIVOT_RATIO * search.left.max())
+        order, factor, count = _pivot(
+            rest[:, drawn] * (weight[drawn] > 0) * (weight[drawn, None] > 0), floor, size - search.count
+        )
+        inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(width), lower=True)
+        features = (inverse * (jnp.arange(width) < count)[:, None]) @ rest[order]
+        left = jnp.where(weight > 0, search.left - (features**2).sum(axis=0), 0)
+        # The worst row was drawn, so if none was taken, only rounding had kept it above the floor.
+        left = left.at[search.left.argmax()].multiply(count > 0)
+        chosen = paste(search.rows, take(rows, drawn[order]), search.count)
+        return _Search(chosen, paste(search.features, features, search.count), left, search.count + count)
+
+    start = _Search(jnp.full(room, rows[0]), jnp.zeros((room, len(rows))), diagonal, np.int32(0))
+    return lax.while_loop(
+        lambda search: (search.count < size) & (search.left.max() > least), add_block, start
+    )
+
+
+def _pivot(block: Array, floor: Array, most: Array) -> tuple[Array, Array, Array]:
+    """Greedy pivots above `floor`: their order, their Cholesky factor padded with the identity, their number."""
+    size = len(block)
+
+    def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        rest, columns, order, count = carry
+        at = jnp.diagonal(rest).argmax().astype(jnp.int32)
+        column = rest[at] * lax.rsqrt(rest[at, at])
+        return (
+            rest - jnp.outer(column, column),
+            columns.at[count].set(column),
+            order.at[count].set(at),
+            count + 1,
+        )
+
+    def is_due(carry: tuple[Array, Array, Array, Array]) -> Array:
+        return (carry[3] < jnp.minimum(most, size)) & (jnp.diagonal(carry[0]).max() > floor)
+
+    _, columns, order, count = lax.while_loop(
+        is_due, step, (block, jnp.zeros_like(block), jnp.zeros(size, jnp.int32), np.int32(0))
+    )
+    taken = jnp.arange(size) < count
+    return order, jnp.where(taken & taken[:, None], columns.T[order], jnp.eye(size)), count
