@@ -1,6 +1,5 @@
 """Wide sparse rows, each padded to the length of the longest, so that they can be gathered and tiled."""
 
-import functools
 from typing import Any, Self
 
 import jax
@@ -144,11 +143,17 @@ def _by_entry(A: Sparse, B: Sparse) -> Array:
 
 def _fill(A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]:
     lanes, zero = dense.shape[1], np.int32(0)
-    put = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+
+    def put(array: Array, piece: Array, start: tuple[Array, Array]) -> Array:
+        return lax.dynamic_update_slice(
+            array, piece, [at.astype(np.int32) for at in start], allow_negative_indices=False
+        )
 
     def entry(rows: Sparse, row: Array, place: Array) -> list[Array]:
         return [
-            lax.dynamic_slice(leaf, (row, place), (1, 1), allow_negative_indices=False)[0, 0]
+            lax.dynamic_slice(leaf, (row.astype(place.dtype), place), (1, 1), allow_negative_indices=False)[
+                0, 0
+            ]
             for leaf in (rows.index, rows.values)
         ]
 
