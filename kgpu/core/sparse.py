@@ -1,5 +1,6 @@
 """Wide sparse rows, each padded to the length of the longest, so that they can be gathered and tiled."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -115,7 +116,9 @@ def sparse_products(A: Sparse, B: Sparse) -> Array:
     """A B'."""
     if len(A) < len(B):
         return sparse_products(B, A).T
-    value = lax.platform_dependent(*lax.stop_gradient((A, B)), cpu=_by_entry, default=_by_place)
+    value = lax.platform_dependent(
+        *lax.stop_gradient((A, B)), cpu=functools.partial(_by_entry, A is B), default=_by_place
+    )
     return with_derivative_of(_by_place, value, A, B)
 
 
@@ -133,15 +136,16 @@ def _by_place(A: Sparse, B: Sparse) -> Array:
     return lax.scan(add, jnp.zeros((len(A), len(B)), dense.dtype), (A.index.T, A.values.T))[0]
 
 
-def _by_entry(A: Sparse, B: Sparse) -> Array:
+def _by_entry(is_symmetric: bool, A: Sparse, B: Sparse) -> Array:
     """The same at a cost that follows the entries, in loops that only a CPU runs well."""
     lanes = next((lanes for lanes in LANES if lanes * B.width <= DENSE_ENTRIES), LANES[-1])
     padded = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, -len(B) % lanes)] + [(0, 0)] * (leaf.ndim - 1)), B)
     dense, out = (jnp.zeros(shape, B.values.dtype) for shape in ((B.width + 1, lanes), (len(A), len(padded))))
-    return fused(_fill, A, padded, dense, out)[0][:, : len(B)]
+    out = fused(functools.partial(_fill, is_symmetric), A, padded, dense, out)[0][:, : len(B)]
+    return jnp.where(jnp.tri(len(A), dtype=bool), out, out.T) if is_symmetric else out
 
 
-def _fill(A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]:
+def _fill(is_symmetric: bool, A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]:
     lanes, zero = dense.shape[1], np.int32(0)
 
     def put(array: Array, piece: Array, start: tuple[Array, Array]) -> Array:
@@ -157,7 +161,7 @@ def _fill(A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]
             for leaf in (rows.index, rows.values)
         ]
 
-    def write(first: Array, dense: Array, is_set: bool) -> Array:
+    def write(first: Array, count: Array, dense: Array, is_set: bool) -> Array:
         def write_row(lane: Array, dense: Array) -> Array:
             def write_entry(place: Array, dense: Array) -> Array:
                 column, value = entry(B, first + lane, place)
@@ -165,11 +169,11 @@ def _fill(A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]
 
             return lax.fori_loop(zero, pick(B.count, first + lane), write_entry, dense)
 
-        return lax.fori_loop(zero, np.int32(lanes), write_row, dense)
+        return lax.fori_loop(zero, jnp.asarray(count, np.int32), write_row, dense)
 
     def visit(group: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         first = group * lanes
-        dense = write(first, carry[1], True)
+        dense = write(first, lanes, write(first - lanes, jnp.minimum(first, lanes), carry[1], False), True)
 
         def multiply(row: Array, out: Array) -> Array:
             def add(step: Array, total: Array) -> Array:
@@ -181,6 +185,7 @@ def _fill(A: Sparse, B: Sparse, dense: Array, out: Array) -> tuple[Array, Array]
             steps = steps_to_cover(pick(A.count, row), UNROLL)
             return put(out, lax.fori_loop(zero, steps, add, jnp.zeros((1, lanes), out.dtype)), (row, first))
 
-        return lax.fori_loop(zero, np.int32(len(A)), multiply, carry[0]), write(first, dense, False)
+        top = first.astype(np.int32) if is_symmetric else zero
+        return lax.fori_loop(top, np.int32(len(A)), multiply, carry[0]), dense
 
     return lax.fori_loop(zero, np.int32(len(B) // lanes), visit, (out, dense))

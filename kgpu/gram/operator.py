@@ -111,6 +111,11 @@ class Gram:
         return self if self.survey is not None else replace(self, survey=_survey(constant(self)))
 
     @property
+    def size(self) -> int:
+        """The number of rows, padding included."""
+        return len(jax.tree.leaves(self.rows)[0])
+
+    @property
     def cost(self) -> float:
         """The time for one kernel value, in units of a value with no features."""
         return 1 + self.features / (48 if self.kernel.has_product else 2)
@@ -242,7 +247,7 @@ def stored_product(block: Array, vector: Array) -> Array:
 
 @program()
 def _survey(gram: Gram) -> Survey:
-    anchors, height = take(gram.rows, gram.anchors), math.gcd(len(jax.tree.leaves(gram.rows)[0]), SURVEY_ROWS)
+    anchors, height = take(gram.rows, gram.anchors), math.gcd(gram.size, SURVEY_ROWS)
 
     def visit(rows: Tree) -> Tree:
         features = prepare(gram.kernel, rows, anchors, Precision.WIDE)

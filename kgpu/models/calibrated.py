@@ -14,6 +14,7 @@ from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
+from kgpu.core.threads import OVERLAP, count_threads, spread
 from kgpu.models.class_problems import Scheme
 from kgpu.models.classifier import Classifier
 from kgpu.models.expansion import map_rows
@@ -69,11 +70,12 @@ class Calibrated(Learner):
             )
             return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
 
-        # Under `jit`, `vmap` compiles the fit once for all the folds.
-        each = (
-            jax.vmap(held_out)(*folds[:2])
-            if is_traced(self, data.X, y, weight)
-            else zip(*map(held_out, *folds[:2]), strict=True)
+        if is_traced(self, data.X, y, weight):  # Under `jit`, this compiles the fit once for all the folds.
+            return _calibrate(model, data, weight, folds, *jax.vmap(held_out)(*folds[:2]))
+        threads = min(count_threads(), OVERLAP)
+        each = zip(
+            *spread(lambda at: held_out(folds[0][at], folds[1][at]), len(folds[0]), threads, share=False),
+            strict=True,
         )
         return _calibrate(model, data, weight, folds, *each)
 

@@ -1,5 +1,6 @@
 """SMO proper: steps on two variables at a time, within a block of the Gram matrix that is stored."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -56,26 +57,38 @@ def _walk(
 ) -> _Walk:
     longest = LONGEST_STEP / (jnp.abs(diagonal).max() + 1e-200)
 
-    def burst(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
-        walk = lax.fori_loop(
-            0, BURST, lambda _, walk: _step(block, diagonal, problem, longest, limit, walk), carry[0]
-        )
-        return walk, (problem.extremes(walk.coef, walk.gradient).gap > target) & (walk.steps < limit)
+    def look(walk: _Walk) -> tuple[_Walk, Array, Array]:
+        """Whether to go on, and which group is further from its optimum."""
+        top, bottom = extremes = problem.extremes(walk.coef, walk.gradient)
+        return walk, (extremes.gap > target) & (walk.steps < limit), (top - bottom)[-1] > (top - bottom)[0]
+
+    def burst(carry: tuple[_Walk, Array, Array]) -> tuple[_Walk, Array, Array]:
+        is_open = problem.group == carry[2] if problem.sums == 2 else None
+        step = functools.partial(_step, block, diagonal, problem, is_open, longest, limit)
+        return look(lax.fori_loop(0, BURST, lambda _, walk: step(walk), carry[0]))
 
     start = _Walk(coef, gradient, jnp.zeros_like(limit))
-    return lax.while_loop(lambda carry: carry[1], burst, (start, limit > 0))[0]
+    group = look(start)[2] if problem.sums == 2 else False
+    return lax.while_loop(lambda carry: carry[1], burst, (start, limit > 0, group))[0]
 
 
 def _step(
-    block: Array, diagonal: Array, problem: DualProblem, longest: Array, limit: Array, walk: _Walk
+    block: Array,
+    diagonal: Array,
+    problem: DualProblem,
+    is_open: Array,
+    longest: Array,
+    limit: Array,
+    walk: _Walk,
 ) -> _Walk:
-    """Raise the variable with the highest gradient, and lower the one that gains most with it."""
+    """Raise the variable with the highest gradient, and lower the one that gains most with it.
+
+    With two sums, both are in the group that `is_open` marks.
+    """
     coef, gradient = walk.coef, walk.gradient
     can_rise, can_fall = coef < problem.upper, coef > problem.lower
     if problem.sums == 2:
-        top, bottom = problem.extremes(coef, gradient)
-        in_worse_group = problem.group == argmax(top - bottom)
-        can_rise, can_fall = can_rise & in_worse_group, can_fall & in_worse_group
+        can_rise, can_fall = can_rise & is_open, can_fall & is_open
 
     def curvature(own: Array, between: Array) -> Array:
         both = pick(diagonal, i) + own

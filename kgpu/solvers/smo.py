@@ -60,7 +60,7 @@ class SMO(Solver):
             return Stored(size)
         # XLA spreads a large tile over the cores, which only gets in the way when each has its own problem.
         if workers > 1 and 2 * workers > count_cores():
-            block, tile = 256, Tile(256 if size <= 2048 else 512, 64)
+            block, tile = (128, Tile(256, 64)) if size <= 2048 else (256, Tile(512, 64))
         else:
             block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(1024, 128))
         size, entries = ceil_div(size, tile.height) * tile.height, 0

@@ -61,6 +61,9 @@ class WorkingSet(Method):
             )
             cache = RowCache.empty(store, self.size)
         gradient = problem.linear
+        if problem.sums == 2:  # Where a row's two variables cancel, K b is zero without any work.
+            net = jnp.zeros(gram.size).at[problem.rows].add(start)
+            epoch = epoch._replace(settled=jnp.where(take(net, problem.rows) == 0, start, 0))
         if old is not None and follows is not None:
             parts = old.coef, old.epoch.problem.linear - old.gradient, old.epoch.doubt
             settled, product, doubt = along_ray(start, *take(parts, old.epoch.positions))
