@@ -15,7 +15,7 @@ QUERY_ROWS = 2000
 
 
 class Match(NamedTuple):
-    """`ours` takes kgpu, and `theirs` a module of SVMs. `answer` takes a model, and held-out rows and labels."""
+    """`ours` takes kgpu, `theirs` a module of SVMs, and `answer` a model with rows and their labels."""
 
     load: Callable
     ours: Callable
@@ -168,9 +168,8 @@ def measure(library, name, folder):
 
 
 def run(names, folder, peers):
-    print(
-        "| case | library | first, s | warm, s | over kgpu's | peak MB | answer |\n|---|---|--:|--:|--:|--:|--:|"
-    )
+    print("| case | library | first, s | warm, s | over kgpu's | peak MB | answer |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     is_right = True
     for name in names:
         match, ours = MATCHES[name], None

@@ -25,7 +25,7 @@ LANES, DENSE_ENTRIES = (32, 16, 8), 1 << 20
 
 @pytree
 class Sparse:
-    """It can stand where a `Double` does. With a row in place of the matrix, each leaf loses its first axis."""
+    """It can stand where a `Double` does. For a single row, each leaf loses its first axis."""
 
     index: Array  # rising along each row, and then `width`
     values: Array

@@ -20,6 +20,7 @@ from kgpu.models.classifier import Classifier
 from kgpu.models.expansion import map_rows
 from kgpu.models.inputs import Data
 from kgpu.models.learner import Fitted, Learner, Request
+from kgpu.models.model import PLAIN
 from kgpu.models.platt import fit_sigmoids, log_probabilities
 from kgpu.solvers.status import Info, Status
 
@@ -87,7 +88,10 @@ class Calibrated(Learner):
             model, *models = (fitted.model for fitted in learner.learner.fit_each(inner, X, y))
             codes = [each.info.code for each in (model, *models)]
             if max(codes) >= Status.OVERFLOW:
-                yield Fitted(CalibratedModel(model, *[None] * 3, np.max(codes), data.labels, None))  # type: ignore[arg-type]
+                nothing = Double(np.float64(np.nan))
+                yield Fitted(
+                    CalibratedModel(model, nothing, nothing, None, np.max(codes), data.labels, PLAIN)
+                )
             else:
                 decisions = [
                     _inputs(each, _rows(data.X.value, test))
@@ -98,7 +102,7 @@ class Calibrated(Learner):
     def _admit(
         self, X: Any, y: Any, classes: Any, sample_weight: Any
     ) -> tuple[Any, Array, tuple[Array, ...]]:
-        """The folds have a row each: of training weights, of held-out rows, and of which of those are real."""
+        """The folds are training weights, held-out rows, and which of those are not padding."""
         if not isinstance(self.learner, Learner) or self.learner.target != "classes":
             raise TypeError(f"learner must be a classifier such as kgpu.SVC(), but is {self.learner!r}")
         checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.
@@ -167,7 +171,7 @@ class CalibratedModel(Classifier):
     labels: Labels = static()
     sigmoids: Scheme = static()
 
-    scheme = Scheme(2, pairwise=False)
+    scheme = PLAIN
 
     @property
     def kernel(self) -> Any:

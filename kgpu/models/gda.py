@@ -72,7 +72,8 @@ class GDA(SpectralLearner):
         check_integer("n_components", count, 1)
         if count >= len(data.labels):
             raise ValueError(
-                f"n_components is {count}, but {len(data.labels)} classes give at most {len(data.labels) - 1} axes"
+                f"n_components is {count}, but {len(data.labels)} classes "
+                f"give at most {len(data.labels) - 1} axes"
             )
         cutoff, ridge = (
             None if value is None else checks.number(name, value, sign="non-negative")
@@ -105,7 +106,7 @@ class GDA(SpectralLearner):
         weight = data.weight[fields["support"]] if rank is None else None
         return GDAModel(
             **fields,
-            rule=_Rule(*map(Double, rule[:3]), rule.present),
+            rule=_Rule(Double(rule.axes), Double(rule.slopes), Double(rule.levels), rule.present),
             inertia=inertia,
             ridge=ridge,
             known_rank=rank,
@@ -181,7 +182,7 @@ def _leave_one_out(space: Space, spectrum: Spectrum, kept: Array, indicators: Ar
     targets, shifts = space.root[:, None] * indicators, RIDGES * spectrum.values[0]
     is_whole = isinstance(space, Whole)
     # The left singular vectors of F, which on a basis are made a few rows at a time.
-    turn = None if is_whole else kept * spectrum.vectors * lax.rsqrt(values)
+    turn: Any = None if is_whole else kept * spectrum.vectors * lax.rsqrt(values)
     parts = (kept * spectrum.vectors if is_whole else turn).T @ space.lift(targets)
     missed = kept[:, None] * shifts / (values[:, None] + shifts)
     missed_parts = (missed[:, :, None] * parts[:, None]).reshape(len(parts), -1)

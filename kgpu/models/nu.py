@@ -23,7 +23,7 @@ from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import Status
 
-# With nu below one row, tol is relative to the coefficients' sum, and this much less: so may the intercept be.
+# With nu below one row, tol is relative to the coefficients' sum, and this much less, as the intercept is.
 SMALL_NU_TOL = 0.01
 
 
@@ -67,9 +67,10 @@ class NuSVC(DualLearner):
         )
         least = xp.where(present, totals, np.inf).min()
         most = 2 * least / (least + totals.max() if scheme.pairwise else totals.sum())
+        digits = "" if is_traced(most) else ".6g"
         checks.suit(
             constant(nu) <= most * (1 + 1e-7 * is_traced(nu, most) + 1e-12),
-            f"nu is infeasible for these class sizes: the largest feasible nu is {most if is_traced(most) else f'{most:.6g}'}",
+            f"nu is infeasible for these class sizes: the largest feasible nu is {most:{digits}}",
         )
         variables = ClassProblems.most_variables(scheme, data.target)
         return _ClassTask(
@@ -200,7 +201,7 @@ class _OneClassTask(Task):
 
 @pytree
 class OneClassModel(DualClassifier):
-    """What `OneClassSVM.fit` returns. It predicts 1 inside its region, where decisions are positive, else -1."""
+    """What `OneClassSVM.fit` returns. It predicts 1 where decisions are positive, and -1 outside."""
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """The accuracy against labels of 1 and -1. Without y, the share of the rows that are inside."""

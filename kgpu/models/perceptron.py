@@ -47,7 +47,7 @@ class KernelPerceptron(DualLearner):
 
 @pytree
 class PerceptronModel(DualClassifier):
-    """What `KernelPerceptron.fit` returns. In its `info`, `steps` counts updates and `gap` the rows still wrong."""
+    """What `KernelPerceptron.fit` returns. `info.steps` counts updates, and `info.gap` wrong rows."""
 
 
 @pytree

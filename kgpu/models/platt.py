@@ -20,7 +20,7 @@ LEAST_PROBABILITY = 1e-7
 
 @program(static_argnums=0)
 def fit_sigmoids(scheme: Scheme, decisions: Array, label: Array, weight: Array) -> tuple[Array, Array]:
-    """For each problem, the slope and level with which sigmoid(slope * decision + level) best fits its rows."""
+    """For each problem, the slope and level with which sigmoid(slope * decision + level) fits best."""
     if scheme.pairwise:
         is_positive = jnp.arange(scheme.columns) >= label[:, None]
     else:
@@ -103,7 +103,7 @@ def log_probabilities(odds: Array, scheme: Scheme, present: Array) -> Array:
 
 
 def _couple(wins: Array, scheme: Scheme, present: Array) -> Array:
-    """The p that sums to one and minimises the sum of (r_ji p_i - r_ij p_j)^2, where i beats j with chance r_ij."""
+    """The p of sum one that minimises sum (r_ji p_i - r_ij p_j)^2, where i beats j with chance r_ij."""
     xp, eye = namespace(wins), np.eye(scheme.classes)
     r = xp.clip(wins, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)[:, scheme.pair_of]
     both = present & present[:, None]

@@ -22,7 +22,7 @@ from kgpu.spectral.spectrum import EPS, Spectrum, cholesky_solve
 
 @pytree
 class KernelRidge(SpectralLearner):
-    """Minimise sum_i weight_i (y_i - f(x_i))^2 + alpha |w|^2. y may have a column for each of several targets.
+    """Minimise sum_i weight_i (y_i - f(x_i))^2 + alpha |w|^2. y may have several columns.
 
     Attributes:
         fit_intercept: whether f has a constant term, which is not penalised. scikit-learn's has none.

@@ -68,7 +68,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def problems(self, initial: Array, included: Array) -> Problems:
-        """The dual problems on the `included` rows. `initial` is the coefficients of a warm start, or None."""
+        """The dual problems on the `included` rows. `initial` is a warm start's coefficients, or None."""
 
     def finish(self, solutions: Solutions) -> Solutions:
         """From the solver's table and levels to the model's coefficients and intercepts."""
@@ -131,7 +131,7 @@ class Outcome:
             is_small=rows < SMALL,
         )
         self.reports, self.squared_norms = reports, reports.squared_norm * failure
-        self.fields = linear_terms(
+        self.fields: dict[str, Any] = linear_terms(
             data.kernel, scheme, points, task.origin, coef, group, reports.level * failure
         ) | {
             "expansion": expansion,

@@ -27,7 +27,7 @@ class Space:
 
     @classmethod
     def of(cls, given: Any, kernel: Any, names: Any) -> "Space":
-        """None names the kernel's parameters, and C or its like. They start as in `kernel`, which is resolved."""
+        """None names the kernel's parameters, and C or its like. They start as in `kernel`."""
         learner = put(given, locate(given, "kernel"), kernel)
         if names is None:
             home = locate(learner, "kernel")

@@ -34,7 +34,7 @@ def scaled(problem: DualProblem, last: Array) -> Array:
 
 
 def filled(problem: DualProblem, last: Array) -> Array:
-    """For groups of one sign each that sum to `problem.total`. What `last` lacks goes to the first with room."""
+    """For groups of one sign each that sum to `problem.total`. The first with room make up `last`."""
     sign, cost = jnp.where(problem.upper > 0, 1.0, -1.0), problem.upper - problem.lower
     total, alpha = jnp.abs(problem.total), jnp.zeros_like(cost)
     if last is not None:

@@ -108,7 +108,7 @@ def _search(gram: Gram, rows: Array, weight: Array, size: int) -> _Search:
 
 
 def _pivot(block: Array, floor: Array, most: Array) -> tuple[Array, Array, Array]:
-    """Greedy pivots above `floor`: their order, their Cholesky factor padded with the identity, their number."""
+    """Greedy pivots above `floor`: their order, Cholesky factor (padded with the identity) and number."""
     size = len(block)
 
     def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
