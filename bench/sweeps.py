@@ -13,6 +13,8 @@ from bench.worker import in_own_process, timed
 FOLDS = 5
 # Rows that a fold's score may differ by, on average over the grid.
 BORDERLINE_ROWS = 1.5
+# At its default of 1,000 steps TorchKM stops short at a large C. With enough, it is too slow for many rows.
+TORCHKM_STEPS, TORCHKM_ROWS = 100_000, 1000
 
 
 class Grid(NamedTuple):
@@ -30,8 +32,13 @@ def svmguide1(folder):
     return 2 * (X - X.min(axis=0)) / np.ptp(X, axis=0) - 1, y
 
 
+def every_fifth(load):
+    return lambda folder: [part[::5] for part in load(folder)]
+
+
 GRIDS = {
     "spambase": Grid(real("spambase", standard), powers(-3, 9), powers(-11, -1)),
+    "spambase-part": Grid(every_fifth(real("spambase", standard)), powers(-3, 9), powers(-11, -1)),
     "svmguide1": Grid(svmguide1, powers(-5, 15), powers(-15, 3)),
     "pendigits": Grid(real("pendigits", standard), powers(-1, 7), powers(-7, -1)),
     "usps": Grid(real("usps"), powers(-1, 5), powers(-9, -5)),
@@ -67,7 +74,9 @@ def with_torchkm(grid, X, y, folds):
 
     fold = sum((number + 1) * np.bincount(test, minlength=len(y)) for number, (_, test) in enumerate(folds))
     paths = [
-        TorchKMSVC(Cs=grid.Cs, nC=len(grid.Cs), cv=FOLDS, foldid=fold, rbf_sigma=gamma / 2)
+        TorchKMSVC(
+            Cs=grid.Cs, nC=len(grid.Cs), cv=FOLDS, foldid=fold, rbf_sigma=gamma / 2, max_iter=TORCHKM_STEPS
+        )
         for gamma in grid.gammas
     ]
     return lambda: 1 - np.transpose([path.fit(X, y).cv_mis_ for path in paths])[..., None]
@@ -101,7 +110,10 @@ def run(names, folder, peers):
     is_right = True
     for name in names:
         y, ours = GRIDS[name].load(folder)[1], None
-        for library in "kgpu", *(peer for peer in peers if peer != "torchkm" or len(set(y)) == 2):
+        for library in (
+            "kgpu",
+            *(peer for peer in peers if peer != "torchkm" or (len(set(y)) == 2 and len(y) <= TORCHKM_ROWS)),
+        ):
             result = in_own_process("bench.sweeps", library, name, folder)
             ours, scores = ours or result, result["scores"]
             own = ours["scores"].mean(axis=-1, keepdims=True) if library == "torchkm" else ours["scores"]

@@ -204,3 +204,18 @@ def test_gda_gradients_on_each_route(rows, options):
         )
 
     assert_gradient(loss, (0.3, X))
+
+
+@pytest.mark.parametrize(
+    "learner", [kgpu.GDA(kgpu.RBF(0.4), ridge=0.01), kgpu.KernelPCA(kgpu.RBF(0.4), 2)], ids=type
+)
+def test_the_gradient_at_a_weight_of_zero(learner):
+    (X, y), way = blobs(60, classes=3), 1.0 * (np.arange(60) == 3)
+    loss = lambda weight: (learner.fit(X, y, sample_weight=weight).transform(X[:9]) ** 2).sum()  # noqa: E731
+    with jax.enable_x64(True):
+        expected = float(loss(1 - way + 1e-6 * way) - loss(1 - way)) / 1e-6
+    assert_close(jax.grad(loss)(1 - way)[3], expected, rtol=1e-2)
+
+
+def test_rounding_in_a_nearly_constant_kernel_has_no_rank():
+    assert kgpu.GDA(kgpu.RBF(1e-10)).fit(IRIS, SPECIES).rank == 4

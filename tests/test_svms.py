@@ -118,3 +118,10 @@ def test_repeated_rows_and_warm_starts(learner):
     method = "decision_function" if learner.target is None else "predict"
     assert_close(getattr(model, method)(X), getattr(weighted, method)(X), atol=2e-4)
     assert learner.fit(X, y, init=model).info.steps <= model.info.steps / 4
+
+
+def test_a_warm_start_into_a_tube_that_holds_every_row():
+    X, y = wavy(60)
+    for C in 0.3, 1, 3, 10:
+        wide = kgpu.SVR(C=C, epsilon=10).fit(X, y, init=kgpu.SVR(C=C).fit(X, y))
+        assert_close(wide.intercept, (y.min() + y.max()) / 2, atol=1e-9)

@@ -156,7 +156,9 @@ def _answer(
         largest, least = extremes(matrix)
         solution, works = cholesky_solve(matrix, ridge * largest, right)
         works &= (ridge >= SAFE_RIDGE) & (least > -SAFE_RIDGE * largest)
-        solution = lax.cond(works, lambda: solution, lambda: by_spectrum(Spectrum.of(matrix), ridge)[0])
+        solution = lax.cond(
+            works, lambda: solution, lambda: by_spectrum(Spectrum.of(matrix, space.noise), ridge)[0]
+        )
 
     between = Y.T @ space.values(solution)
     between = (between + between.T) / 2

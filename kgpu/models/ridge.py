@@ -65,7 +65,7 @@ def _answer(learner: KernelRidge, space: Space, target: Array, weight: Array) ->
 
     def by_spectrum() -> Array:
         """For an indefinite kernel, or an alpha that rounding swamps: the least-norm solution."""
-        spectrum = Spectrum.of(matrix)
+        spectrum = Spectrum.of(matrix, space.noise)
         return spectrum.solve(
             matrix, alpha, jnp.abs(spectrum.values + constant(alpha)) > spectrum.floor(rows), right
         )

@@ -100,7 +100,7 @@ class SpectralLearner(Learner):
             data = plain.weigh(run[0].learner.kernel, run[0].weight, Checks())
             learners = [_admit(learner, data, Checks()) for learner, _ in run]
             heed_stop()
-            shared = in_float64(_decompose, learners, data, np.flatnonzero(data.weight))
+            shared = in_float64(_decompose, learners, data, np.flatnonzero(data.weight), np.False_)
             for learner in learners:
                 model = in_float64(
                     lambda *args, shared=shared: _finish(shared, *args),
@@ -147,7 +147,9 @@ class _Shared(NamedTuple):
     weight: Array
 
 
-def _decompose(learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray) -> _Shared:
+def _decompose(
+    learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray, weight_moves: Array
+) -> _Shared:
     first, count = learners[0], len(rows)
     # A little padding lets folds share a program. A size class would treble the time of `eigh`.
     size = ceil_div(count, step := max(32, 1 << count.bit_length() >> 7)) * step
@@ -156,14 +158,25 @@ def _decompose(learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndar
     origin = origin_for(data.kernel, data.X, data.weight, first.is_centred)
     gram = Gram.of(data.kernel, data.X if origin is None else data.X - origin, count, float32=False)
     space, is_finite, careful = make_space(
-        first.is_centred, first.basis and min(first.basis, size), gram, rows, weight
+        first.is_centred, first.basis and min(first.basis, size), gram, rows, weight, weight_moves
     )
     is_needed = any(learner.needs_spectrum(len(space.matrix), len(learners) > 1) for learner in learners)
-    return _Shared(space, Spectrum.of(space.matrix) if is_needed else None, is_finite, careful, rows, weight)
+    return _Shared(
+        space, Spectrum.of(space.matrix, space.noise) if is_needed else None, is_finite, careful, rows, weight
+    )
 
 
-def _fit(learner: SpectralLearner, data: Weighed, rows: np.ndarray, *rest: Any) -> Any:
-    return _finish(_decompose([learner], data, rows), learner, data, *rest)
+def _fit(
+    learner: SpectralLearner,
+    data: Weighed,
+    rows: np.ndarray,
+    valid: Array,
+    weight_moves: Array,
+    is_compact: bool,
+) -> Any:
+    return _finish(
+        _decompose([learner], data, rows, weight_moves), learner, data, valid, weight_moves, is_compact
+    )
 
 
 def _finish(

@@ -103,7 +103,8 @@ class DualProblem:
     def snapped(self, coef: Array) -> Array:
         """`coef`, with what only rounding keeps off a bound put on it."""
         dust = SNAP * jnp.minimum(self.upper - self.lower, jnp.abs(coef).max())
-        coef = coef if self.tube is None else jnp.where(jnp.abs(coef) <= dust, 0, coef)
+        if self.tube is not None:  # Coefficients of one sign that sum to zero are all dust.
+            coef = jnp.where((jnp.abs(coef) <= dust) | (coef.min() >= 0) | (coef.max() <= 0), 0, coef)
         return jnp.where(
             coef - self.lower <= dust, self.lower, jnp.where(self.upper - coef <= dust, self.upper, coef)
         )

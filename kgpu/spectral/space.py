@@ -9,19 +9,25 @@ import abc
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from kgpu.core.arrays import Array
+from kgpu.core.arrays import Array, constant
 from kgpu.core.compile import program
 from kgpu.core.pytree import pytree, replace
 from kgpu.gram.operator import Gram
 from kgpu.kernels.base import root_of_weights
 from kgpu.spectral.basis import select
+from kgpu.spectral.spectrum import EPS
+
+# What stands in for a weight of zero that is differentiated, relative to the largest.
+LEAST_WEIGHT = 1e-12
 
 
 @pytree
 class Space(abc.ABC):
     matrix: Array
     root: Array  # of each row's weight
+    noise: Array  # how far rounding in the kernel values may move an eigenvalue
     mean: Array  # the centre's inner product with each row, or its coordinates on a basis
 
     @abc.abstractmethod
@@ -93,20 +99,22 @@ class Spanned(Space):
 
 @program(static_argnums=(0, 1))
 def make_space(
-    is_centred: bool, basis: int | None, gram: Gram, rows: Array, weight: Array
+    is_centred: bool, basis: int | None, gram: Gram, rows: Array, weight: Array, weight_moves: Array
 ) -> tuple[Space, Array, Array]:
     """The space of these rows; whether it is finite (if not, its matrix is zero); and `Gram.careful`."""
     gram, root, share = gram.surveyed(), root_of_weights(weight), is_centred * weight / weight.sum()
     if basis is None:
+        # Eigenvectors are too coarse to carry a derivative through the root of a zero.
+        root = root_of_weights(weight + constant(weight_moves * (weight == 0) * LEAST_WEIGHT * weight.max()))
         K = gram.block(rows, gram.careful)
         mean = K @ share
         matrix = root[:, None] * (K - (mean[:, None] + mean) + mean @ share) * root
-        space: Space = Whole(matrix, root, mean, share)
+        space: Space = Whole(matrix, root, constant(4 * EPS * weight @ jnp.abs(jnp.diagonal(K))), mean, share)
     else:
         chosen, is_used, features, factor = select(gram, rows, weight, basis)
         mean = features @ share
         features = (features - mean[:, None]) * root
         matrix = features @ features.T
-        space = Spanned(matrix, root, mean, features, factor, chosen, is_used)
+        space = Spanned(matrix, root, np.float64(0), mean, features, factor, chosen, is_used)
     is_finite = jnp.isfinite(mean.sum() + jnp.trace(matrix) + gram.errors(rows)[1].sum())
     return replace(space, matrix=jnp.where(is_finite, matrix, 0)), is_finite, gram.careful

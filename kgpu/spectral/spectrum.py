@@ -35,14 +35,16 @@ class Spectrum(NamedTuple):
 
     values: Array
     vectors: Array
+    noise: Array  # of the matrix, from before it was centred
 
     @classmethod
-    def of(cls, matrix: Array) -> Self:
-        return cls(*_eigh(constant(matrix)))
+    def of(cls, matrix: Array, noise: Array = 0.0) -> Self:
+        values, vectors = _eigh(constant(matrix))
+        return cls(values, vectors, noise)
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
-        return jnp.maximum(rows * EPS * jnp.abs(self.values).max(), 1e-300)
+        return jnp.maximum(rows * EPS * jnp.abs(self.values).max(), self.noise + 1e-300)
 
     def leading(self, matrix: Array, count: int) -> tuple[Array, Array]:
         """The first eigenvalues and eigenvectors, as functions of the matrix."""
@@ -77,7 +79,7 @@ def _reciprocal_gaps(values: Array, others: Array) -> Array:
 def _turn(
     leading: tuple[Array, Array], linearise: Tree, matrix: Array, spectrum: Spectrum
 ) -> tuple[Array, Array]:
-    (values, vectors), count = _first_order(spectrum, matrix), len(leading[0])
+    (values, vectors, _), count = _first_order(spectrum, matrix), len(leading[0])
     change = vectors.T @ (linearise(lambda matrix, _: matrix) @ vectors[:, :count])
     return jnp.diagonal(change), vectors @ (change * _reciprocal_gaps(values, values[:count]))
 
@@ -92,7 +94,7 @@ def _follow(
     inverse: Array,
 ) -> Array:
     """A function f of a matrix changes, between eigenvectors i and j, by (f_i - f_j) / (L_i - L_j)."""
-    values, vectors = _first_order(spectrum, matrix)
+    values, vectors, _ = _first_order(spectrum, matrix)
     d_matrix, d_shift, d_right = linearise(lambda *args: args[:3])
     within = inverse[:, None] * (vectors.T @ (d_right - d_matrix @ solution - d_shift * solution))
     parts, is_kept = vectors.T @ right, inverse != 0
