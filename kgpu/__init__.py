@@ -1,5 +1,8 @@
 """Kernel methods on JAX. Every model is a pure function over pytrees."""
 
+import importlib
+from types import ModuleType
+
 from kgpu import theory
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
@@ -76,3 +79,12 @@ __all__ = [
     "theory",
     "tune",
 ]
+
+# These load matplotlib and scikit-learn, so each is imported when it is first asked for.
+_ON_DEMAND = ("plot", "sklearn")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _ON_DEMAND:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
