@@ -1,4 +1,4 @@
-"""A first look: `python -m kgpu.demo` trains on generated data, prints the results and draws them."""
+"""A first look: `python -m kgpu.demo` fits, sweeps and tunes on generated data, and draws the results."""
 
 import argparse
 import time
@@ -6,42 +6,75 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 import kgpu
+from kgpu import plot
 
-COLOURS = ("#0072b2", "#e69f00", "#009e73")
-GRID_POINTS = 240
+LEARNER = kgpu.SVC(kgpu.RBF(gamma=8.0), C=10.0)
+ROWS, TEST_ROWS = 400, 5000
+NOISE_FEATURES = 4
 
 
-def spirals(rows: int, arms: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy spiral arms in the plane, one for each class."""
+def spirals(rows: int, arms: int, seed: int, noise_features: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Noisy spiral arms in the plane, one for each class. Any further features say nothing of the class."""
     random = np.random.default_rng(seed)
     arm, radius = random.integers(arms, size=rows), random.uniform(0.1, 1, rows)
     angle = 2 * np.pi * (arm / arms + radius)
     X = radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], axis=1)
-    return X + 0.075 * random.normal(size=X.shape), arm
+    X += 0.075 * random.normal(size=X.shape)
+    return np.hstack([X, X.std() * random.normal(size=(rows, noise_features))]), arm
 
 
-def draw(fits: list[tuple[kgpu.SVCModel, np.ndarray, np.ndarray]], path: Path) -> None:
-    """One panel per model: its regions, its rows, and rings on its support vectors."""
-    from matplotlib.figure import Figure
+def fit(*panels: Axes) -> None:
+    print("  rows  classes  support vectors  test accuracy  first fit   warm fit  status")
+    for (rows, arms), ax in zip([(ROWS, 2), (600, 3), (20_000, 2)], [*panels, None], strict=True):
+        (X, y), seconds = spirals(rows, arms, seed=0), []
+        for _ in range(2):
+            start = time.perf_counter()
+            model = LEARNER.fit(X, y)
+            seconds.append(time.perf_counter() - start)
+        accuracy = model.score(*spirals(TEST_ROWS, arms, seed=1))
+        print(
+            f"{rows:6} {arms:8} {len(model.support):16} {accuracy:14.1%} "
+            f"{seconds[0]:8.3f} s {seconds[1]:8.3f} s  {model.info.status}"
+        )
+        if ax is not None:
+            plot.boundary(model, X, y, ax=ax, legend=False)
+            ax.set_title(f"SVC: {arms} classes, {len(model.support)} support vectors (ringed)")
+    print("A first fit includes compilation.\n")
 
-    figure = Figure(figsize=(5 * len(fits), 5.2), layout="constrained")
-    plane = np.meshgrid(*[np.linspace(-1.2, 1.2, GRID_POINTS)] * 2)
-    points = np.stack(plane, axis=-1).reshape(-1, 2)
-    for axes, (model, X, y) in zip(figure.subplots(1, len(fits)), fits, strict=True):
-        count = len(model.classes)
-        regions = model.predict_index(points).reshape(GRID_POINTS, -1)
-        axes.contourf(*plane, regions, np.arange(count + 1) - 0.5, colors=COLOURS[:count], alpha=0.15)
-        if count == 2:
-            decisions = np.asarray(model.decision_function(points)).reshape(GRID_POINTS, -1)
-            axes.contour(
-                *plane, decisions, [-1, 0, 1], colors="k", linewidths=0.8, linestyles=[":", "-", ":"]
-            )
-        axes.scatter(*X.T, c=np.array(COLOURS)[y], s=9)
-        axes.scatter(*X[model.support].T, s=40, facecolors="none", edgecolors="k", linewidths=0.5)
-        axes.set(title=f"{count} classes, {len(model.support)} support vectors (ringed)", aspect="equal")
-    figure.savefig(path, dpi=110)
+
+def discriminate(ax: Axes) -> None:
+    (X, y), (X_test, y_test) = spirals(ROWS, 3, seed=0), spirals(TEST_ROWS, 3, seed=1)
+    model = kgpu.GDA(LEARNER.kernel).fit(X, y)
+    inertias = " and ".join(f"{inertia:.3f}" for inertia in model.inertia)
+    print(
+        f"GDA    3 classes on 2 axes, of inertia {inertias}: test accuracy {model.score(X_test, y_test):.1%}"
+    )
+    plot.projection(model, X, y, X_test[:ROWS], y_test[:ROWS], ax=ax).set_title("GDA: the three classes")
+
+
+def sweep(ax: Axes) -> None:
+    grid = {"C": [0.1, 1, 10, 100, 1000], "gamma": [0.1, 0.3, 1, 3, 10, 30]}
+    result = kgpu.sweep(LEARNER, *spirals(ROWS, 2, seed=0), grid, progress=False)
+    accuracy = result.best_model.score(*spirals(TEST_ROWS, 2, seed=1))
+    print(f"sweep  {result.scores.size} fits choose {result.best_params}: test accuracy {accuracy:.1%}")
+    plot.sweep(result, ax=ax).set_title("sweep: accuracy over five folds")
+
+
+def tune(course: Axes, bars: Axes) -> None:
+    train, test = spirals(ROWS, 2, 0, NOISE_FEATURES), spirals(TEST_ROWS, 2, 1, NOISE_FEATURES)
+    learner = kgpu.SVC(kgpu.RBF(gamma=np.ones(2 + NOISE_FEATURES)), C=10.0)
+    result = kgpu.tune(learner, *train, steps=20, progress=False)
+    before, after = learner.fit(*train).score(*test), result.model.score(*test)
+    print(
+        f"tune   a gamma for each feature, {NOISE_FEATURES} of them noise: "
+        f"test accuracy {before:.1%} before, {after:.1%} after"
+    )
+    plot.history(result, ax=course).set_title("tune: gradients through the fit")
+    plot.relevance(result, ax=bars).set_title("tune: only features 0 and 1 hold the spirals")
 
 
 def main() -> None:
@@ -50,27 +83,22 @@ def main() -> None:
     path = parser.parse_args().out
     if not path.parent.is_dir():
         parser.error(f"--out: the folder {path.parent} does not exist")
+    figure = Figure(figsize=(15, 8.6), layout="constrained")
+    formats = figure.canvas.get_supported_filetypes()
+    if path.is_dir() or path.suffix[1:].lower() not in formats:
+        parser.error(f"--out must be a file name that ends in one of {', '.join(formats)}, but is {path}")
 
     device = jax.devices()[0]
     print(
         f"kgpu {kgpu.__version__}, jax {jax.__version__}, device: {device.platform} ({device.device_kind})\n"
     )
-    print("  rows  classes  support vectors  test accuracy  first fit   warm fit  status")
-    learner, fits = kgpu.SVC(kgpu.RBF(gamma=8.0), C=10.0), []
-    for rows, arms in (400, 2), (600, 3), (20_000, 2):
-        (X, y), seconds = spirals(rows, arms, seed=0), []
-        for _ in range(2):
-            start = time.perf_counter()
-            model = learner.fit(X, y)
-            seconds.append(time.perf_counter() - start)
-        accuracy = model.score(*spirals(5000, arms, seed=1))
-        print(
-            f"{rows:6} {arms:8} {len(model.support):16} {accuracy:14.1%} "
-            f"{seconds[0]:8.3f} s {seconds[1]:8.3f} s  {model.info.status}"
-        )
-        fits.append((model, X, y))
-    draw(fits[:2], path)
-    print(f"\nA first fit includes compilation. The picture is in {path}.")
+    top, bottom = figure.subplots(2, 3)
+    fit(*top[:2])
+    discriminate(top[2])
+    sweep(bottom[0])
+    tune(*bottom[1:])
+    figure.savefig(path, dpi=100)
+    print(f"\nThe picture is in {path}.")
 
 
 if __name__ == "__main__":

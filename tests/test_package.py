@@ -24,9 +24,14 @@ def python(*arguments):
 
 
 def test_demo(tmp_path):
-    output = python("-m", "kgpu.demo", "--out", tmp_path / "demo.png")
+    without_extras = "import runpy, sys; sys.modules.update(sklearn=None, pandas=None)"
+    run = "runpy.run_module('kgpu.demo', run_name='__main__')"
+    output = python("-c", f"{without_extras}; {run}", "--out", tmp_path / "demo.png")
     assert "device: " in output
     assert output.count("converged") == 3
+    accuracies = dict(re.findall(r"^(GDA|sweep|tune) .* ([\d.]+)%", output, re.MULTILINE))
+    assert accuracies.keys() == {"GDA", "sweep", "tune"}
+    assert min(map(float, accuracies.values())) > 85
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
