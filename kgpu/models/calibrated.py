@@ -1,6 +1,7 @@
 """Probabilities for any classifier."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -22,7 +23,7 @@ from kgpu.models.inputs import Data
 from kgpu.models.learner import Fitted, Learner, Request
 from kgpu.models.model import PLAIN
 from kgpu.models.platt import fit_sigmoids, log_probabilities
-from kgpu.solvers.status import Info, Status
+from kgpu.solvers.status import Info, Status, quietly
 
 
 @pytree
@@ -64,21 +65,46 @@ class Calibrated(Learner):
         model = self.learner.fit(
             X, y, sample_weight=sample_weight, init=init, progress=progress, classes=classes
         )
+        return _calibrate(model, data, weight, folds, *self._fit_folds(data, y, weight, folds, progress))
+
+    def calibrate(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> "CalibratedModel":
+        """Probabilities for `model`, the learner's fit to these rows, as LIBSVM makes them: the weights
+        reach the folds' fits, but the sigmoids count each row once. The folds do not warn; read `info`.
+        """
+        data, weight, folds = self._admit(X, y, model.classes, sample_weight)
+        return _calibrate(
+            model,
+            data,
+            1.0 * (weight > 0),
+            folds,
+            *self._fit_folds(data, y, weight, folds, False, is_quiet=True),
+        )
+
+    def _fit_folds(
+        self,
+        data: Any,
+        y: Any,
+        weight: Array,
+        folds: tuple[Array, ...],
+        progress: bool | None,
+        is_quiet: bool = False,
+    ) -> Iterable[Any]:
+        """The folds' held-out decisions, and their status codes."""
 
         def held_out(train: Array, test: Array) -> tuple[Array, Array]:
-            fold = self.learner.fit(
-                data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
-            )
+            with quietly() if is_quiet else contextlib.nullcontext():  # It holds for one thread only.
+                fold = self.learner.fit(
+                    data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
+                )
             return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
 
         if is_traced(self, data.X, y, weight):  # Under `jit`, this compiles the fit once for all the folds.
-            return _calibrate(model, data, weight, folds, *jax.vmap(held_out)(*folds[:2]))
+            return jax.vmap(held_out)(*folds[:2])
         threads = min(count_threads(), OVERLAP)
-        each = zip(
+        return zip(
             *spread(lambda at: held_out(folds[0][at], folds[1][at]), len(folds[0]), threads, share=False),
             strict=True,
         )
-        return _calibrate(model, data, weight, folds, *each)
 
     @classmethod
     def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
