@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from kgpu import theory
+from kgpu.io.libsvm import load_libsvm, save_libsvm
+from kgpu.io.npz import load, save
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
 from kgpu.kernels.custom import Custom, Precomputed, Warped
@@ -75,6 +77,10 @@ __all__ = [
     "Tuning",
     "Warped",
     "cross_validate",
+    "load",
+    "load_libsvm",
+    "save",
+    "save_libsvm",
     "sweep",
     "theory",
     "tune",

@@ -1,0 +1,1 @@
+"""Models in files: kgpu's own format, and LIBSVM's."""
