@@ -55,8 +55,8 @@ def both(name, y, rows=X, weight=None, **params):
 
 def attributes(estimator):
     with warnings.catch_warnings(action="ignore"):
-        names = [name for name in dir(estimator) if name.endswith("_") and not name.startswith("__")]
-        return {name: getattr(estimator, name) for name in names if not name.startswith("_repr")}
+        names = [name for name in dir(estimator) if name.endswith("_") and not name.startswith("_")]
+        return {name: getattr(estimator, name) for name in names if hasattr(estimator, name)}
 
 
 def assert_same(mine, theirs, rows=NEW, atol=1e-4):

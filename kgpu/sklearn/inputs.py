@@ -16,11 +16,12 @@ from kgpu.kernels.custom import Precomputed
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
 from kgpu.kernels.radial import RBF
 
+NO_WEIGHT = "sample_weight is all zero"
 ONE_CLASS = "fewer than two classes"
 INFEASIBLE = "nu is infeasible"
 # A phrase of a kgpu error, and what scikit-learn says for the same fault.
 WORDING = {
-    "sample_weight is all zero": "Invalid input - all samples have zero or negative weights.",
+    NO_WEIGHT: "Invalid input - all samples have zero or negative weights.",
     ONE_CLASS: "Invalid input - all samples with positive weights belong to the same class.",
     INFEASIBLE: "specified nu is infeasible",
     "overflow": (

@@ -18,7 +18,7 @@ from kgpu.models import nu, svc
 from kgpu.models.calibrated import Calibrated, CalibratedModel
 from kgpu.models.svm import DualLearner
 from kgpu.sklearn.base import KernelClassifier, Training
-from kgpu.sklearn.inputs import INFEASIBLE, ONE_CLASS, WORDING
+from kgpu.sklearn.inputs import INFEASIBLE, NO_WEIGHT, ONE_CLASS, WORDING
 from kgpu.sklearn.svm import SupportVectorMachine
 from kgpu.solvers.method import Solver
 
@@ -138,7 +138,11 @@ class NuSVC(_Classifier, svm.NuSVC):
     As in scikit-learn, `class_weight` has no effect on the fit.
     """
 
-    _wording = WORDING | {ONE_CLASS: WORDING[INFEASIBLE]}
+    # Whether scikit-learn blames nu for a lack of weight depends on its version.
+    _wording = WORDING | {
+        ONE_CLASS: WORDING[INFEASIBLE],
+        NO_WEIGHT: f"{WORDING[NO_WEIGHT]} The {WORDING[INFEASIBLE]}.",
+    }
 
     def _learner(self, kernel: Kernel, solver: Solver) -> DualLearner:
         return nu.NuSVC(kernel, self.nu, solver=solver)
