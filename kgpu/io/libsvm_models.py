@@ -74,7 +74,7 @@ def _narrow(X: Array, used: Array) -> Double:
 
 def _narrow_sparse(X: Any, used: np.ndarray) -> Any:
     place = np.searchsorted(used, X.indices)
-    is_used = np.append(used, -1)[place] == X.indices
+    is_used = np.append(used, np.int32(-1))[place] == X.indices
     rows = csr(
         np.where(is_used, X.data, X.data**2), np.where(is_used, place, len(used)), X.indptr, len(used) + 1
     )
