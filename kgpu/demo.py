@@ -65,9 +65,9 @@ def sweep(ax: Axes) -> None:
 
 
 def tune(course: Axes, bars: Axes) -> None:
-    train, test = spirals(ROWS, 2, 0, NOISE_FEATURES), spirals(TEST_ROWS, 2, 1, NOISE_FEATURES)
+    train, test = spirals(ROWS // 2, 2, 0, NOISE_FEATURES), spirals(TEST_ROWS, 2, 1, NOISE_FEATURES)
     learner = kgpu.SVC(kgpu.RBF(gamma=np.ones(2 + NOISE_FEATURES)), C=10.0)
-    result = kgpu.tune(learner, *train, steps=20, progress=False)
+    result = kgpu.tune(learner, *train, steps=12, progress=False)
     before, after = learner.fit(*train).score(*test), result.model.score(*test)
     print(
         f"tune   a gamma for each feature, {NOISE_FEATURES} of them noise: "
