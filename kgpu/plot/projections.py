@@ -70,7 +70,7 @@ def projection(
     style.name_axes(axes, *[*(names[at] for at in chosen), ""][:2])
     area = 1.3 * style.marker_area(sum(map(len, points)))
     options: dict[str, Any] = {"s": area, "linewidths": np.clip(area / 28, 0.5, 1.2)}
-    axes.scatter(*points[0].T, facecolors="none", edgecolors=colours[0], gid="training", **options)
+    axes.scatter(*points[0].T, facecolors="none", edgecolors=colours[0], zorder=3, gid="training", **options)
     if X_test is not None:
         axes.scatter(*points[1].T, marker="x", color=colours[1], gid="test", **options)
         entries.marker("training", "o", INK, markerfacecolor="none")
