@@ -3,9 +3,7 @@ site_description: Kernel methods on JAX
 use_directory_urls: false  # So that the built site also opens from the disk.
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
 
 nav:
   - index.md
@@ -34,8 +32,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
   - toc:
       permalink: true
       toc_depth: 3
@@ -51,6 +47,7 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            show_if_no_docstring: true
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true

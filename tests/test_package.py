@@ -1,5 +1,6 @@
 """The demo, the examples in the docs, and the public names."""
 
+import operator
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import kgpu
 
 ROOT = Path(__file__).parent.parent
+PARTS = "plot", "sklearn", "theory"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,7 +54,12 @@ def test_examples_run(page):
     assert "kgpu" in names
 
 
-@pytest.mark.parametrize("name", kgpu.__all__)
+@pytest.mark.parametrize(
+    "name", [*kgpu.__all__, *(f"{part}.{name}" for part in PARTS for name in getattr(kgpu, part).__all__)]
+)
 def test_public_names_are_documented(name):
-    assert not getattr(kgpu, name).__doc__.startswith(f"{name}(")
-    assert any(name in page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    last = name.split(".")[-1]
+    assert not operator.attrgetter(name)(kgpu).__doc__.startswith(f"{last}(")
+    pages = {page.name: page.read_text("utf-8") for page in ROOT.glob("docs/*.md")}
+    assert f"::: kgpu.{name}\n" in pages.pop("reference.md")
+    assert any(last in text for text in pages.values())

@@ -226,6 +226,15 @@ def test_regression_has_its_tube():
     assert_allclose(height - curve, 0.15 * np.sign(WAVE[model.support] - curve), atol=1e-4)
 
 
+def test_a_model_from_libsvm_has_no_tube(tmp_path):
+    kgpu.save_libsvm(kgpu.SVR(KERNEL).fit(LINE, WAVE), tmp_path / "model")
+    model = kgpu.load_libsvm(tmp_path / "model")
+    ax = plot.boundary(model, LINE, WAVE)
+    x, height = points(ax, "support").T
+    assert_allclose(height, model.predict(x[:, None]))
+    assert not drawn(ax, "tube")
+
+
 def test_ridge_with_two_targets_and_a_surface():
     targets = pd.DataFrame({AWKWARD[0]: WAVE, AWKWARD[1]: -WAVE})
     model = kgpu.KernelRidge(KERNEL).fit(LINE, targets)
@@ -346,7 +355,7 @@ def test_sweep_of_candidates():
 
 
 def test_values_get_short_and_distinct_names():
-    assert describe(kgpu.Polynomial(2) + kgpu.Linear()).count("Polynomial(degree=2)") == 1
+    assert describe(2 * (kgpu.Polynomial(2) + kgpu.Linear())) == "2 * (Polynomial(degree=2) + Linear())"
     assert describe(np.arange(9.0)) == "[0, 1, 2, 3, …]"
     assert describe_all([1.0, 1.0001, 2048.0, np.inf, None]) == ["1", "1.0001", "2048", "inf", "None"]
     assert describe_all([1, 1, 2]) == ["1 #0", "1 #1", "2"]

@@ -156,7 +156,7 @@ def test_bad_files_are_named(tmp_path):
         with pytest.raises(ValueError, match=f"bad.mat.*{message}"):
             toolbox.read(path)
     path.write_bytes(path.read_bytes()[:150])
-    with pytest.raises(ValueError, match=r"bad\.mat is not a MATLAB file"):
+    with pytest.raises(ValueError, match=r"bad\.mat.*not a whole MATLAB file"):
         toolbox.read(path)
     toolbox.write(path, XOR[:0], SIGNS[:0], toolbox.Settings())
     assert toolbox.read(path)[0].shape == (0, 2)

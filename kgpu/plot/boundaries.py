@@ -22,8 +22,10 @@ from kgpu.plot.style import GREY, INK, Legend
 REGION_ALPHA = 0.14
 # A curve costs little, so it gets this many times the points of a side of the plane.
 CURVE_DETAIL = 5
-BOUNDARY: dict[str, Any] = {"linewidths": 1.2, "linestyles": "-", "gid": "boundary"}
-MARGIN: dict[str, Any] = {"linewidths": 1.0, "linestyles": "--", "gid": "margin"}
+LINES: dict[str, dict[str, Any]] = {
+    "boundary": {"linewidths": 1.2, "linestyles": "-"},
+    "margin": {"linewidths": 1.0, "linestyles": "--"},
+}
 
 
 class _Scene(NamedTuple):
@@ -158,20 +160,22 @@ def _classes(ax: Axes | None, scene: _Scene, y: Any) -> Axes:
 
 
 def _regions(ax: Axes, scene: _Scene, groups: Groups, leads: np.ndarray, margins: np.ndarray | None) -> None:
-    def line(field: np.ndarray, level: float, colour: Any, options: dict[str, Any]) -> bool:
+    def line(field: np.ndarray, level: float, colour: Any, kind: str) -> bool:
         if is_crossed := bool(field.min() < level < field.max()):
-            ax.contour(*scene.mesh, field.reshape(shape), [level], colors=[colour], **options)
+            ax.contour(*scene.mesh, field.reshape(shape), [level], colors=[colour], **LINES[kind]).set_gid(
+                kind
+            )
         return is_crossed
 
     shape, has_boundary, has_margin = scene.mesh[0].shape, False, False
     for at, (lead, colour) in enumerate(zip(leads.T, groups.colours, strict=False)):
         if lead.max() > 0:
-            fill: dict[str, Any] = {"colors": [colour], "alpha": REGION_ALPHA, "gid": f"region {at}"}
-            ax.contourf(*scene.mesh, lead.reshape(shape), [0, 2 * lead.max()], **fill)
+            fill: dict[str, Any] = {"colors": [colour], "alpha": REGION_ALPHA}
+            ax.contourf(*scene.mesh, lead.reshape(shape), [0, 2 * lead.max()], **fill).set_gid(f"region {at}")
         if at:  # The first class borders only on the others.
-            has_boundary |= line(lead, 0, INK, BOUNDARY)
+            has_boundary |= line(lead, 0, INK, "boundary")
         if margins is not None:
-            has_margin |= line(margins[:, at], 1, colour, MARGIN)
+            has_margin |= line(margins[:, at], 1, colour, "margin")
     if has_boundary:
         scene.legend.line("boundary", linewidth=1.2)
     if has_margin:
@@ -219,7 +223,7 @@ def _values(scene: _Scene, y: Any) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def _curves(ax: Axes | None, scene: _Scene, y: Any) -> Axes:
-    (values, targets), x, core = _values(scene, y), scene.mesh[0], scene.inner.core
+    (values, targets), x = _values(scene, y), scene.mesh[0]
     ax, count = style.axes_or_new(ax), values.shape[1]
     names = ["prediction"] if count == 1 else column_names(y) or [f"target {at}" for at in range(count)]
     for at, colour in enumerate(style.colours(count)):
@@ -232,14 +236,18 @@ def _curves(ax: Axes | None, scene: _Scene, y: Any) -> Axes:
     if targets is None:
         foot = ax.get_xaxis_transform()
         ax.plot(scene.rows, np.full(len(scene.rows), 0.02), "|", color=GREY, transform=foot, gid="rows")
-    if isinstance(core, SVRModel):
-        width = float(core.epsilon)
+    if width := _tube_width(scene.inner.core):
         tube: dict[str, Any] = {"color": style.PALETTE[0], "alpha": 0.18, "linewidth": 0}
         ax.fill_between(x, values[:, 0] - width, values[:, 0] + width, gid="tube", **tube)
         scene.legend.add(Patch(**tube), f"tube, ±{width:.3g}")
     if len(scene.rings):
         _ring(ax, scene, np.column_stack([scene.rings, _heights(scene, targets)]))
     return ax
+
+
+def _tube_width(core: Any) -> float:
+    """It is 0 without a tube, and for a model from LIBSVM's file, which does not hold epsilon."""
+    return float(np.nan_to_num(core.epsilon)) if isinstance(core, SVRModel) else 0.0
 
 
 def _heights(scene: _Scene, targets: np.ndarray | None) -> np.ndarray:
@@ -252,7 +260,7 @@ def _heights(scene: _Scene, targets: np.ndarray | None) -> np.ndarray:
     is_training = support.max() < len(scene.rows) and np.allclose(scene.rows[support], scene.rings, 0, close)
     if targets is not None and is_training:
         return targets[support, 0]
-    return np.asarray(scene.model.predict(scene.rings)) + np.sign(core.dual_coef) * float(core.epsilon)
+    return np.asarray(scene.model.predict(scene.rings)) + np.sign(core.dual_coef) * _tube_width(core)
 
 
 def _surface(ax: Axes | None, scene: _Scene, y: Any) -> Axes:

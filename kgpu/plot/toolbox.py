@@ -1,7 +1,6 @@
 """The kernels, settings and `.mat` files of Gunn's SVM toolbox."""
 
 import io
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgpu.core.checks import Checks, as_floats, check_choice
+from kgpu.io.files import naming, replacing
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, Fourier, Spline
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
@@ -74,16 +74,9 @@ def write(path: Path, X: np.ndarray, y: np.ndarray, settings: Settings) -> None:
 
     numbers = {"X": X, "Y": y[:, None], "C": settings.C, "sep": settings.separable}
     numbers |= dict(zip(("p1", "p2"), settings.values, strict=False))
-    content = io.BytesIO()
-    savemat(
-        content, {name: np.asarray(value, float) for name, value in numbers.items()} | {"ker": settings.ker}
-    )
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content.getvalue())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    content = {name: np.asarray(value, float) for name, value in numbers.items()}
+    with replacing(path) as file:
+        savemat(file, content | {"ker": settings.ker})
 
 
 def read(path: Path) -> tuple[np.ndarray, np.ndarray, Settings]:
@@ -91,14 +84,12 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray, Settings]:
     from scipy.io import loadmat
 
     content = io.BytesIO(path.read_bytes())
-    try:
-        found = loadmat(content)
-    except Exception as error:  # A damaged file fails with whatever the parser meets first.
-        raise ValueError(f"{path} is not a MATLAB file of version 4 to 7: {error}") from None
-    try:
+    with naming("load", path):
+        try:
+            found = loadmat(content)
+        except Exception as error:  # A damaged file fails with whatever the parser meets first.
+            raise ValueError(f"it is not a whole MATLAB file of version 4 to 7 ({error})") from None
         return *_points(found), _settings(found)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
 
 
 def _points(found: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kgpu.kernels.base import Multiple, Product, Sum
+
 LONGEST = 60
 # The entries of an array that are written out.
 ENTRIES = 4
@@ -16,6 +18,13 @@ def describe(value: Any, digits: int = 3) -> str:
     """A number rounded, an array abridged, and a kernel or solver without its defaults."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {describe(each, digits)}" for key, each in value.items()) + "}"
+    if isinstance(value, Sum):
+        return f"{describe(value.left, digits)} + {describe(value.right, digits)}"
+    if isinstance(value, Product | Multiple):
+        parts = (value.left, value.right) if isinstance(value, Product) else (value.weight, value.kernel)
+        return " * ".join(
+            ("({})" if isinstance(part, Sum) else "{}").format(describe(part, digits)) for part in parts
+        )
     if dataclasses.is_dataclass(value):
         fields = [
             (field, describe(getattr(value, field.name), digits)) for field in dataclasses.fields(value)
