@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import grid, guide, models, speed, startup, sweeps, transforms, tuning
+from bench import device, grid, guide, models, speed, startup, sweeps, transforms, tuning
 from bench.cases import CASES, GENERATED, GROUPS
 
 PEERS = {"sklearn": "sklearn", "onedal": "sklearnex", "torchkm": "torchkm"}
@@ -28,6 +28,7 @@ TASKS = {
     "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"]),
     "transforms": Task(transforms.run, [*CASES], ["small", "magic", "pendigits"], [*GENERATED]),
     "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], []),
+    "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS]),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
 }
 
@@ -48,7 +49,7 @@ def main():
     task, peers = TASKS[args.task], args.peers
     if peers is None:
         peers = [peer for peer, module in PEERS.items() if importlib.util.find_spec(module)]
-    if args.task != "sweep":
+    if args.task not in ("sweep", "device"):
         peers = [peer for peer in peers if peer != "torchkm"]
     if args.data and not args.data.is_dir():
         parser.error(f"--data: {args.data} is not a folder")

@@ -3,15 +3,15 @@
 import numpy as np
 
 
-def rbf_product(X, points, coef, gamma):
+def rbf_product(X, points, coef, gamma, xp):
     """exp(-gamma |x - p|^2) @ coef for each row x."""
     centre = points.mean(axis=0)
-    points = points - centre
+    points, entries = xp.asarray(points - centre), 2**21 if xp is np else 2**26
     norms, parts = (points**2).sum(axis=1), []
-    for rows in np.array_split(X, 1 + len(X) * len(points) // 2**21):
-        rows = rows - centre
+    for rows in np.array_split(X, 1 + len(X) * len(points) // entries):
+        rows = xp.asarray(rows - centre)
         squared = (rows**2).sum(axis=1)[:, None] + norms - 2 * rows @ points.T
-        parts.append(np.exp(-gamma * np.maximum(squared, 0)) @ coef)
+        parts.append(xp.exp(-gamma * xp.maximum(squared, 0)) @ coef)
     return np.concatenate(parts)
 
 
@@ -27,11 +27,14 @@ def binary_problems(y, support, coef):
         yield rows, sign, table[rows, np.where(is_first, second - 1, first)]
 
 
-def gap_and_objective(X, y, support, coef, C, gamma):
-    """The largest true gap of the two-class problems, and the sum of their dual objectives."""
+def gap_and_objective(X, y, support, coef, C, gamma, xp=np):
+    """The largest true gap of the two-class problems, and the sum of their dual objectives.
+
+    With `jax.numpy` as `xp`, the products are on the device.
+    """
     gap = objective = 0.0
     for rows, sign, b in binary_problems(y, support, coef):
-        gradient = sign - rbf_product(X[rows], X[rows[b != 0]], b[b != 0], gamma)
+        gradient = sign - rbf_product(X[rows], X[rows[b != 0]], b[b != 0], gamma, xp)
         can_rise, can_fall = b < np.maximum(sign * C, 0), b > np.minimum(sign * C, 0)
         gap = max(gap, gradient[can_rise].max() - gradient[can_fall].min())
         objective += b @ (sign + gradient) / 2

@@ -4,8 +4,10 @@ Outside a transformation every `jax.numpy` call is a compilation of its own, so 
 and out is written against `namespace(...)` and costs none.
 """
 
+import contextlib
 import math
 import mmap
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -35,6 +37,13 @@ def tracers(tree: Tree) -> list[Array]:
 def _is_whole(node: Any) -> bool:
     """Whether this is a known `Double`, which flattening would split."""
     return getattr(node, "is_known", False)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Here JAX computes on known values at once, even inside `jit`, and heeds no mesh that the user has set."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
 
 
 def is_key(leaf: Any) -> bool:
@@ -79,7 +88,7 @@ def pad_rows(array: Array, *sizes: int) -> Array:
     if not hasattr(array, "dtype"):
         return jax.tree.map(lambda leaf: pad_rows(leaf, *sizes), array)
     shape = (*sizes, *array.shape[len(sizes) :])
-    if is_traced(array):
+    if isinstance(array, jax.Array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
     if (length := math.prod(shape) * array.dtype.itemsize) < _MAPPED_BYTES:
         padded = np.zeros(shape, array.dtype)

@@ -1,5 +1,6 @@
 """The door: users' numbers and matrices are converted and checked here, once."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace
-from kgpu.core.precision import Double, default_float
-from kgpu.core.sparse import Sparse
+from kgpu.core.placement import is_resident, settled, to_host, unsharded
+from kgpu.core.precision import Double, at_once, default_float
+from kgpu.core.sparse import Sparse, carried
 
 
 class Checks:
@@ -87,15 +89,15 @@ class Checks:
                 )
             return Sparse.of(value)
         if sparse:
-            return Sparse.of(self.matrix(name, value).value)
-        matrix = value if isinstance(value, Double) else Double(_as_matrix(name, value))
+            return Sparse.of(self.matrix(name, to_host(value) if is_resident(value) else value).value)
+        matrix = value if isinstance(value, Double) else carried(_as_matrix(name, value))
         array = constant(matrix.value)
         if is_traced(array):
             self.require(namespace(array).isfinite(array), f"{name} must be finite")
             return matrix
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"), _for(array):
             suspect = not np.isfinite(array.sum())  # One pass and no copy, for the usual case.
-        if suspect and (bad := ~np.isfinite(array)).any():
+        if suspect and (bad := ~np.isfinite(array := to_host(array))).any():
             row, column = np.unravel_index(bad.argmax(), bad.shape)
             kind = "NaN" if np.isnan(array[row, column]) else "infinity (inf)"
             names = column_names(value)
@@ -144,7 +146,7 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def as_floats(name: str, value: Any) -> Array:
     """A float64 NumPy copy of `value` where it is known; in the caller's float type where it is traced."""
     if is_traced(value):
-        return namespace(value).asarray(value, default_float())
+        return unsharded(namespace(value).asarray(value, default_float()))
     if value is None or isinstance(value, str):
         raise TypeError(f"{name} must be a number, but is {value!r}")
     return _to_float(name, _to_array(name, value), np.float64).copy()
@@ -171,9 +173,10 @@ def _as_matrix(name: str, value: Any) -> Array:
     if isinstance(value, jax.core.Tracer):
         array = as_floats(name, value)
     else:
-        array = _to_array(name, value)
-        fits = array.dtype == np.float32 or array.dtype.itemsize <= 2
-        array = _to_float(name, array, np.float32 if fits else np.float64)
+        with _for(value):
+            array = settled(value) if is_resident(value) and value.ndim == 2 else _to_array(name, value)
+            fits = array.dtype == np.float32 or array.dtype.itemsize <= 2
+            array = _to_float(name, array, np.float32 if fits else np.float64)
     if array.ndim != 2:
         advice = f": use {name}.reshape(-1, 1) for one feature or {name}.reshape(1, -1) for one row"
         raise ValueError(
@@ -183,6 +186,11 @@ def _as_matrix(name: str, value: Any) -> Array:
     if 0 in array.shape:
         raise ValueError(f"{name} is empty: it has no {'features' if len(array) else 'rows'}")
     return array
+
+
+def _for(value: Any) -> Any:
+    """A scope for work on a known array. On a resident one, JAX must do it at once and allow float64."""
+    return at_once() if is_resident(value) else contextlib.nullcontext()
 
 
 def _is_scipy(value: Any) -> bool:
@@ -196,12 +204,12 @@ def _to_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise ValueError(f"{name} has masked (missing) values; drop or impute them")
     try:
-        return np.asarray(value)
+        return to_host(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def _to_float(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+def _to_float(name: str, array: Array, dtype: Any) -> Array:
     if array.dtype.kind in "cmM":
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}")
     try:

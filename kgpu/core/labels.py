@@ -9,6 +9,7 @@ import numpy as np
 
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.placement import to_host, unsharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Labels:
 
     @property
     def array(self) -> np.ndarray:
-        return np.array(self.values, self.dtype)
+        return np.fromiter(self.values, self.dtype, len(self))
 
     def for_jax(self) -> jax.Array:
         """The classes as a JAX array, if it can hold them exactly."""
@@ -65,7 +66,7 @@ def as_vector(name: str, values: Any, rows: int) -> Array:
     """Labels as a vector with an entry per row."""
     if values is None:
         raise ValueError(f"{name} is missing: a classifier needs a label for each row")
-    values = values if isinstance(values, jax.core.Tracer) else _as_array(values)
+    values = unsharded(values) if isinstance(values, jax.core.Tracer) else _as_array(values)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
@@ -100,7 +101,7 @@ def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Arr
 
 
 def _as_array(labels: Any) -> np.ndarray:
-    array = np.asarray(labels)
+    array = to_host(labels)
     # NumPy turns a list that mixes text with numbers or NaN into text, which would change the labels.
     if array.dtype.kind in "US" and not isinstance(labels, np.ndarray):
         objects = np.asarray(labels, object)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from kgpu.core.arrays import Array, Tree
+from kgpu.core.devices import choices
 
 
 def cut(array: Array, start: Array, size: int) -> Array:
@@ -74,8 +75,8 @@ def argmax(values: Array) -> Array:
     bits = lax.bitcast_convert_type(values, jnp.int64)
     ordered = bits ^ ((bits >> 63) & (2**63 - 1))
     keys = (ordered & ~mask) | lax.iota(jnp.int64, len(values))
-    # XLA vectorises this fold of slices, but not a long reduction.
-    lanes = math.gcd(len(values), 32)
+    # On a CPU, XLA vectorises this fold of slices, but not a long reduction.
+    lanes = math.gcd(len(values), 32) if choices().lanes == 1 else len(values)
     return functools.reduce(lax.max, lax.split(keys, [lanes] * (len(values) // lanes))).max() & mask
 
 
@@ -85,9 +86,9 @@ def fused(function: Callable[..., Tree], *args: Tree) -> Tree:
     A loop of small operations otherwise pays the runtime's dispatch for each, which costs more than the
     arithmetic. From jax 0.12 the compiler does this unasked. The function must hold nothing that XLA
     hands to a library (a matrix product, sort, scatter, or reduction of 4,096 floats or more), and must use
-    every argument: XLA aborts on a routine with an idle parameter.
+    every argument: XLA aborts on a routine with an idle parameter. A batch in lockstep is too large for it.
     """
-    if jax.__version_info__ >= (0, 12):
+    if jax.__version_info__ >= (0, 12) or choices().lanes > 1:
         return function(*args)
     call = jax.jit(function)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.arrays import Array, Tree, is_traced, untraced
 
 
 def default_float() -> np.dtype:
@@ -23,8 +23,8 @@ class Double:
     One made from NumPy keeps the array as it is, and splits it only if it is flattened.
     """
 
-    def __init__(self, value: Array) -> None:
-        self._known = None if is_traced(value) else np.asarray(value)
+    def __init__(self, value: Array, is_resident: bool = False) -> None:
+        self._known = None if is_traced(value) else value if is_resident else np.asarray(value)
         self._parts: Any = (value, None) if self._known is None else None
 
     @classmethod
@@ -49,6 +49,11 @@ class Double:
         return self._known is not None
 
     @property
+    def is_resident(self) -> bool:
+        """Whether it holds rows that stay on their devices, as a JAX array in place of NumPy's."""
+        return isinstance(self._known, jax.Array)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return np.shape(self._parts[0] if self._known is None else self._known)
 
@@ -69,9 +74,9 @@ class Double:
     def tree_flatten(self) -> tuple[tuple[Array, Array], None]:
         if self._known is None:
             return self._parts, None
-        if (dtype := default_float()).itemsize >= self._known.itemsize:
+        if (dtype := default_float()).itemsize >= self._known.dtype.itemsize:
             return (self._known, None), None
-        self._parts = self._parts or self.split(self._known, dtype)._parts
+        self._parts = self._parts or self.split(np.asarray(self._known), dtype)._parts
         return self._parts, None
 
     @classmethod
@@ -111,9 +116,16 @@ def float64_scope() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """`float64_scope` for known values."""
+    with float64_scope(), untraced():
+        yield
+
+
 def as_result(array: Array) -> jax.Array:
     """`array` as a JAX array of the caller's float type, without compiling anything."""
     if is_traced(array):
         return array
-    with np.errstate(over="ignore"), jax.core.eval_context():
+    with np.errstate(over="ignore"), untraced():
         return jax.device_put(np.asarray(array, default_float()))

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from kgpu.core.arrays import Array, Tree, is_traced
-from kgpu.core.precision import float64_scope, is_float
+from kgpu.core.precision import at_once, float64_scope, is_float
 from kgpu.core.threads import spread_if_slow
 
 Ports: TypeAlias = list[Tree]
@@ -72,6 +72,10 @@ class Routine(abc.ABC):
     def derived(self, derivative: Derivative, like: Ports) -> "Routine":
         """The routine for a derivative, whose outputs have the shapes and types of `like`."""
 
+    def mapped(self, batched: Sequence[bool]) -> "Routine":
+        """The routine for a batch, which has a leading axis on these inputs and on every output."""
+        return Mapped(self, batched)
+
     def __call__(self, ports: Ports) -> Ports:
         return _Call(self).bind(ports)
 
@@ -86,16 +90,10 @@ class Mapped(Routine):
     like: Ports | None = None
 
     def run(self, ports: Ports) -> Ports:
-        batches = [port for port, batched in zip(ports, self.batched, strict=True) if batched]
+        batches, member = members(self.routine.run, self.batched, ports)
         totals = {
             at: self.like[at] for at, stacked in enumerate(self.stacked or ()) if not stacked and self.like
         }
-
-        def member(slices: Ports) -> Ports:
-            rest = iter(slices)
-            return self.routine.run(
-                [next(rest) if batched else port for port, batched in zip(ports, self.batched, strict=True)]
-            )
 
         def step(totals: dict[int, Tree], slices: Ports) -> tuple[dict[int, Tree], dict[int, Tree]]:
             outputs = dict(enumerate(member(slices)))
@@ -106,10 +104,10 @@ class Mapped(Routine):
             totals, stacks = lax.scan(step, jax.tree.map(jnp.zeros_like, totals), batches)
             return [port for _, port in sorted((totals | stacks).items())]
         batches = jax.tree.map(np.asarray, batches)
-        members = spread_if_slow(lambda at: member(jax.tree.map(lambda leaf: leaf[at], batches)), count)
+        results = spread_if_slow(lambda at: member(jax.tree.map(lambda leaf: leaf[at], batches)), count)
         return [
             jax.tree.map(lambda *parts, at=at: sum(parts) if at in totals else np.stack(parts), *outputs)
-            for at, outputs in enumerate(zip(*members, strict=True))
+            for at, outputs in enumerate(zip(*results, strict=True))
         ]
 
     def derived(self, derivative: Derivative, like: Ports) -> Routine:
@@ -120,6 +118,18 @@ class Mapped(Routine):
             for port, stack in zip(like, stacked, strict=True)
         ]
         return Mapped(self.routine.derived(derivative, single), batched, stacked, like)
+
+
+def members(
+    function: Callable[[Ports], Ports], batched: Sequence[bool], ports: Ports
+) -> tuple[Ports, Callable[[Ports], Ports]]:
+    """The ports that are batched, and `function` as one of a member's slices of them."""
+
+    def member(slices: Ports) -> Ports:
+        rest = iter(slices)
+        return function([next(rest) if is_so else port for port, is_so in zip(ports, batched, strict=True)])
+
+    return [port for port, is_so in zip(ports, batched, strict=True) if is_so], member
 
 
 def _shapes(ports: Tree, change: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple) -> Tree:
@@ -172,7 +182,7 @@ _primitive.multiple_results = True
 
 @_primitive.def_impl
 def _run(*leaves: Array, call: _Call) -> list[Array]:
-    with float64_scope():
+    with at_once():
         return jax.device_put(call.run(*leaves))
 
 
@@ -257,7 +267,7 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) 
             lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), call.routine([rows, *ports[1:]])
         )
     else:
-        outputs = Mapped(call.routine, batched)(ports)
+        outputs = (call.routine.mapped(batched) if size else Mapped(call.routine, batched))(ports)
     results = call.finish(outputs)
     return results, [0] * len(results)
 

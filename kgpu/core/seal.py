@@ -6,7 +6,8 @@ a `Double`. So do their tangents and cotangents: at a large C, both cancel as ba
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,16 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, is_key, is_traced, namespace
 from kgpu.core.compile import program
-from kgpu.core.precision import Double, default_float, float64_scope, is_double, is_float
-from kgpu.core.routine import Derivative, Ports, Routine
+from kgpu.core.devices import choices
+from kgpu.core.lockstep import in_lockstep
+from kgpu.core.placement import mesh_of
+from kgpu.core.precision import Double, at_once, default_float, is_double, is_float
+from kgpu.core.routine import Derivative, Ports, Routine, members
 
 
-def in_float64(function: Callable[..., Tree], *args: Tree, rowwise: bool = False) -> Tree:
+def in_float64(
+    function: Callable[..., Tree], *args: Tree, rowwise: bool = False, lockstep: bool = False
+) -> Tree:
     """Call `function` where float64 is allowed. Its derivatives are taken there too.
 
     Float leaves arrive as float64. A `Double` arrives as one array with all its digits, which is float32
@@ -30,9 +36,10 @@ def in_float64(function: Callable[..., Tree], *args: Tree, rowwise: bool = False
     `vmap` and `grad` call `function` on NumPy arrays, and a derivative is compiled once for each `function`.
 
     `rowwise` promises that a result's rows depend only on the same rows of the first argument.
+    `lockstep` lets a batch advance together where the device gains by it, for a function with no derivative.
     """
     if not is_traced(args):
-        with float64_scope(), jax.core.eval_context():
+        with at_once():
             return function(
                 *jax.tree.map(lambda leaf: _widen(leaf) if _is_data(leaf) else leaf, args, is_leaf=is_double)
             )
@@ -40,6 +47,11 @@ def in_float64(function: Callable[..., Tree], *args: Tree, rowwise: bool = False
     traced = tuple(map(is_traced, leaves))
     known = [leaf for leaf, is_so in zip(leaves, traced, strict=True) if not is_so]
     routine = _Sealed(_Plan(function, form, traced), known, default_float(), rowwise and traced[0])
+    routine.is_lockstep = (
+        lockstep
+        and choices().lanes > 1
+        and not any(is_double(leaf) and mesh_of(leaf.value) for leaf in known)
+    )
     outputs = routine([leaf for leaf, is_so in zip(leaves, traced, strict=True) if is_so])
     return routine.results.fill(outputs)
 
@@ -48,7 +60,9 @@ def _is_data(leaf: Any) -> bool:
     return isinstance(leaf, Double | float | jax.Array | np.ndarray | np.generic)
 
 
-class _Form(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Form:
     """A tree without its data."""
 
     structure: Any
@@ -85,19 +99,79 @@ class _Sealed(Routine):
     dtype: np.dtype
     is_rowwise: bool = False
     like: Ports | None = None
+    is_lockstep: bool = False
 
     def run(self, ports: Ports) -> Ports:
-        known, wide = [_widen(leaf) for leaf in self.known], [_widen(port) for port in ports]
-        if is_traced(ports):  # Code inside sees only tracers, and XLA does not fold constants at length.
-            known = lax.optimization_barrier(known)
+        known = self.known_for(ports)
         if self.like is not None:
-            return list(map(_narrow_like, _differentiate(self.plan, known, wide), self.like))
-        outputs, self.results = self.plan.evaluate(known, wide)
-        return [_narrow(output, self.dtype) for output in outputs]
+            return list(
+                map(_narrow_like, _differentiate(self.plan, known, list(map(_widen, ports))), self.like)
+            )
+        outputs, self.results = _evaluate(self.plan, self.dtype, known, ports)
+        return outputs
+
+    def known_for(self, ports: Ports) -> Ports:
+        known = [_widen(leaf) for leaf in self.known]
+        # Code inside sees only tracers, and XLA does not fold constants at length.
+        return lax.optimization_barrier(known) if is_traced(ports) else known
+
+    def mapped(self, batched: Sequence[bool]) -> Routine:
+        return _Lockstep(self, (tuple(batched),)) if self.is_lockstep else super().mapped(batched)
 
     def derived(self, derivative: Derivative, like: Ports) -> Routine:
         plan = self.plan._replace(derivatives=(*self.plan.derivatives, derivative))
         return _Sealed(plan, self.known, self.dtype, like=like)
+
+
+@dataclasses.dataclass
+class _Lockstep(Routine):
+    """Nested batches of a sealed function, as one program even outside `jit`."""
+
+    sealed: _Sealed
+    batches: tuple[tuple[bool, ...], ...]  # the innermost first
+
+    def run(self, ports: Ports) -> Ports:
+        sealed = self.sealed
+        outputs, sealed.results = _together(
+            sealed.plan, sealed.dtype, self.batches, sealed.known_for(ports), ports
+        )
+        return outputs
+
+    def mapped(self, batched: Sequence[bool]) -> Routine:
+        return _Lockstep(self.sealed, (*self.batches, tuple(batched)))
+
+    def derived(self, derivative: Derivative, like: Ports) -> Routine:
+        raise NotImplementedError("a function that runs in lockstep has no derivative")
+
+
+def _evaluate(plan: _Plan, dtype: np.dtype, known: Ports, ports: Ports) -> tuple[Ports, _Form]:
+    outputs, form = plan.evaluate(known, list(map(_widen, ports)))
+    return [_narrow(output, dtype) for output in outputs], form
+
+
+@program(static_argnums=(0, 1, 2))
+def _together(
+    plan: _Plan, dtype: np.dtype, batches: tuple[tuple[bool, ...], ...], known: Ports, ports: Ports
+) -> tuple[Ports, _Form]:
+    forms = []
+
+    def alone(ports: Ports) -> Ports:
+        outputs, form = _evaluate(plan, dtype, known, ports)
+        forms.append(form)
+        return outputs
+
+    def level(depth: int, ports: Ports) -> Ports:
+        if depth == 0:
+            return alone(ports)
+        slices, member = members(functools.partial(level, depth - 1), batches[depth - 1], ports)
+        return in_lockstep(member, slices, member_bytes)
+
+    member_bytes = sum(leaf.nbytes for leaf in known) + sum(
+        leaf.dtype.itemsize * math.prod(leaf.shape[sum(flags) :])
+        for port, *flags in zip(ports, *batches, strict=True)
+        for leaf in jax.tree.leaves(port)
+    )
+    return level(len(batches), ports), forms[0]
 
 
 @program(static_argnums=0)
@@ -110,6 +184,8 @@ def _differentiate(plan: _Plan, known: Ports, ports: Ports) -> Ports:
 
 def _widen(leaf: Any) -> Array:
     if is_double(leaf):
+        if leaf.is_resident:
+            return leaf.joined()
         leaf = leaf.joined()
     elif is_float(leaf):
         leaf = namespace(leaf).asarray(leaf, np.float64)

@@ -11,6 +11,7 @@ from jax import lax
 from kgpu.core.arrays import Array, is_traced, namespace, size_class
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.loops import cut, fused, pick, steps_to_cover
+from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
 
@@ -104,7 +105,7 @@ class Sparse:
 
 def carried(rows: Any) -> Any:
     """Rows in a form that keeps their digits outside `in_float64`."""
-    return rows if isinstance(rows, Sparse) else Double(rows)
+    return rows if isinstance(rows, Sparse) else Double(rows, is_resident(rows))
 
 
 def entries(rows: Any) -> Array:

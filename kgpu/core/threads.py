@@ -1,15 +1,17 @@
 """A thread for each core, for work that spends its time in compiled programs."""
 
 import concurrent.futures
+import contextlib
 import contextvars
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from kgpu.core.devices import choices, choosing
 from kgpu.core.precision import float64_scope
 
 T = TypeVar("T")
@@ -41,13 +43,25 @@ def count_cores() -> int:
 
 
 def count_sharers() -> int:
-    """How many threads share the cores and the memory budget with this one, itself included."""
+    """How many threads, or members of a batch, share the cores and the memory budget."""
     return _place.get().sharers
 
 
 def count_threads() -> int:
     """How many threads are worth starting here."""
-    return max(1, count_cores() // count_sharers()) if jax.default_backend() == "cpu" else 1
+    # Hosts must start their shared programs in the same order, which threads would not.
+    is_alone = choices().lanes > 1 or jax.process_count() > 1
+    return 1 if is_alone else max(1, count_cores() // count_sharers())
+
+
+@contextlib.contextmanager
+def sharing(members: int) -> Iterator[None]:
+    """Count each sharer as this many, for work that is traced once and run for several."""
+    token = _place.set(_place.get()._replace(sharers=count_sharers() * members))
+    try:
+        yield
+    finally:
+        _place.reset(token)
 
 
 def spares() -> dict[Any, Any]:
@@ -70,7 +84,7 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
     """
     items, results, stop, outer = iter(range(count)), {}, threading.Event(), _place.get()
     place = _Place((*outer.stops, stop), outer.sharers * (threads if share else 1))
-    device, x64 = jax.default_device.value, jax.enable_x64.value
+    device, x64, chosen = jax.default_device.value, jax.enable_x64.value, choosing.value
 
     def work() -> None:
         token = _place.set(
@@ -89,7 +103,7 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
             _place.reset(token)
 
     def assist() -> None:
-        with jax.default_device(device), jax.enable_x64(x64):
+        with jax.default_device(device), jax.enable_x64(x64), choosing(chosen):
             work()
 
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:

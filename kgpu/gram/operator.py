@@ -8,10 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
-from kgpu.core.arrays import Array, Tree, constant, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, ceil_div, constant, pad_rows, size_class
 from kgpu.core.compile import program
-from kgpu.core.loops import cut, paste, steps_to_cover, take, to_front
+from kgpu.core.devices import choices
+from kgpu.core.lockstep import even_width, highest
+from kgpu.core.loops import cut, paste, put, steps_to_cover, take, to_front
+from kgpu.core.placement import AXIS, by_rows, mesh_of, replicated, to_host
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.tiles import Window, tile_sum
@@ -38,8 +42,10 @@ SURVEY_ROWS = 512
 # Rows of a stored block read at a time; it divides every size class. A block up to the limit is read whole.
 STORED_ROWS = 32
 DENSE_LIMIT = 256
-# The side of a tile of `Gram.product`. Its derivative holds several at once.
-PRODUCT_TILE = 256
+# The height of a tile is a multiple of this, unless it covers a smaller problem whole.
+TILE_UNIT = 1024
+# The share of a memory budget for one tile, in float64.
+TILE_SHARE = 1 / 8
 
 
 class Tile(NamedTuple):
@@ -47,6 +53,15 @@ class Tile(NamedTuple):
 
     height: int
     width: int
+
+    @classmethod
+    def within(cls, size: int, gram: "Gram", budget: float) -> Self:
+        """The device's tile for `size` variables, as tall as the budget allows, and wasting few rows."""
+        tallest, width = choices().tile
+        most = min(tallest, TILE_SHARE * budget / (8 * (width + gram.features)))
+        if size <= max(most, TILE_UNIT):
+            return cls(size, math.gcd(size, width))
+        return cls(TILE_UNIT * even_width(ceil_div(size, TILE_UNIT), most / TILE_UNIT), width)
 
 
 class Columns(NamedTuple):
@@ -85,7 +100,12 @@ class Survey(NamedTuple):
 
 @pytree
 class Gram:
-    """The kernel matrix of the training rows. Rows are named by index; padding is never named."""
+    """The kernel matrix of the training rows. Rows are named by index; padding is never named.
+
+    Attributes:
+        mesh: the devices that share the rows, if several do. Each computes products for its own.
+        matrix: all the values in the lowest precision of the ladder, if they are stored.
+    """
 
     kernel: Kernel
     rows: Tree
@@ -93,22 +113,43 @@ class Gram:
     anchors: Array
     ladder: Ladder = static()
     features: int = static()
+    mesh: Mesh | None = static()
+    is_share: bool = static(default=False)  # whether this is one device's view, with its own rows alone
     survey: Survey | None = None
+    matrix: Array = None
 
     @classmethod
     def of(cls, kernel: Kernel, X: Array, variables: int, float32: bool) -> "Gram":
         """The operator for `X`, padded to its size class. Its problems have up to `variables` variables."""
-        count, size = len(X), size_class(len(X))
+        count, size, mesh = len(X), size_class(len(X)), mesh_of(X)
         if isinstance(kernel, Precomputed):
-            kernel, rows = Lookup(pad_rows(X, size, size)), np.arange(size, dtype=np.int32)
-        else:
-            rows = kernel.warp(pad_rows(X, size))
+            kernel, rows, mesh = (
+                Lookup(pad_rows(to_host(X) if mesh else X, size, size)),
+                np.arange(size, dtype=np.int32),
+                None,
+            )
+        else:  # Padding would move rows between devices.
+            rows = jax.device_put(kernel.warp(X), by_rows(mesh)) if mesh else kernel.warp(pad_rows(X, size))
         ladder = ladder_for(kernel, rows, variables, float32)
-        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, count_features(rows))
+        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, count_features(rows), mesh)
 
     def surveyed(self) -> Self:
         """This operator with its survey, which everything below needs."""
         return self if self.survey is not None else replace(self, survey=_survey(constant(self)))
+
+    def is_worth_storing(self, variables: int, budget: float) -> bool:
+        """Whether the matrix fits, and a row of it is read sooner than a problem's part of it is computed."""
+        return (
+            choices().stores_whole
+            and self.mesh is None
+            and not isinstance(self.kernel, Lookup)
+            and self.size**2 * np.dtype(self.cached_type).itemsize <= budget
+            and self.size <= 2 * self.cost * variables
+        )
+
+    def stored(self) -> Self:
+        """This operator, surveyed, with its matrix."""
+        return replace(self, matrix=_whole_matrix(self))
 
     @property
     def size(self) -> int:
@@ -142,6 +183,12 @@ class Gram:
         """K[rows][:, columns], as float64. By default the columns are the rows."""
 
         def at(rung: Precision) -> Array:
+            if self._reads(rung):
+                return (
+                    self.matrix.at[rows[:, None], rows if columns is None else columns]
+                    .get(mode="promise_in_bounds", wrap_negative_indices=False)
+                    .astype(jnp.float64)
+                )
             side = self._side(rows, rung)
             whole = evaluate if rung == Precision.NARROW else evaluate_whole  # A cast cannot be in place.
             other = side if columns is None else self._side(columns, rung)
@@ -175,13 +222,62 @@ class Gram:
         precision: Array,
     ) -> Array:
         """`out - K[rows] @ vector` on the tiles of `rows` in `range(*span)`; the rest of `out` is kept."""
+        # In lockstep, one that has nothing to do must not hold up the others, nor raise their precision.
+        is_due = span[0] < span[1]
+        vector = vector._replace(length=jnp.where(is_due, vector.length, 0))
+        precision = highest(jnp.where(is_due, precision, self.ladder[0]))
+        in_span = (jnp.arange(len(rows)) >= span[0] * tile.height) & (
+            jnp.arange(len(rows)) < span[1] * tile.height
+        )
+        if self.mesh:
+            return out + self._shared_product(rows, in_span, vector, tile, precision)
+        if self.matrix is None:
+            return self._subtract_tiles(out, rows, span, vector, tile, precision)
+        return lax.cond(
+            precision <= self.ladder[0],
+            lambda: out - jnp.where(in_span, take(combine_rows(self.matrix, vector, tile.width), rows), 0),
+            lambda: self._subtract_tiles(out, rows, span, vector, tile, precision),
+        )
+
+    def _shared_product(
+        self, rows: Array, wanted: Array, vector: Columns, tile: Tile, precision: Array
+    ) -> Array:
+        """`-K[rows] @ vector` where it is `wanted`, with each device taking the rows that it has."""
+        own, whole = PartitionSpec(AXIS), PartitionSpec()
+        layout = jax.tree.map(lambda _: whole, self)
+        layout = replace(layout, rows=own, survey=layout._surveyed._replace(narrow=own))
+
+        def on_device(gram: Gram, rows: Array, wanted: Array, vector: Columns, precision: Array) -> Array:
+            gram = replace(gram, is_share=True)
+            place, is_own = gram._locate(rows)
+            order, count = to_front(wanted & is_own)
+            # Every device must fetch each tile's columns, so all go through as many tiles.
+            span = np.int32(0), lax.pmax(steps_to_cover(count, tile.height), AXIS)
+            part = gram._subtract_tiles(
+                jnp.zeros(len(rows)), take(place, order), span, vector, tile, precision
+            )
+            return lax.psum(put(part, order, jnp.where(jnp.arange(len(rows)) < count, part, 0)), AXIS)
+
+        specs = layout, whole, whole, whole, whole
+        shared = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=whole, check_vma=False)
+        return shared(self, rows, wanted, vector, precision)
+
+    def _subtract_tiles(
+        self,
+        out: Array,
+        rows: Array,
+        span: tuple[Array, Array],
+        vector: Columns,
+        tile: Tile,
+        precision: Array,
+    ) -> Array:
         chunks = steps_to_cover(vector.length, tile.width)
 
         def update(index: Array, out: Array) -> Array:
             start = index * tile.height
 
             def at(rung: Precision) -> Array:
-                left = self._side(cut(rows, start, tile.height), rung)
+                left = self._side(cut(rows, start, tile.height), rung, is_own=self.is_share)
 
                 def add(chunk: Array, total: Array) -> Array:
                     right = self._side(cut(vector.rows, chunk * tile.width, tile.width), rung)
@@ -202,7 +298,7 @@ class Gram:
             matrix = self.kernel.matrix.astype(jnp.float64)
             dense = jnp.zeros(len(matrix)).at[vector.rows].add(vector.weights)
             return take(matrix @ dense + dense @ matrix, rows) / 2
-        tile = Tile(min(len(rows), PRODUCT_TILE), min(len(vector.rows), PRODUCT_TILE))
+        tile = Tile(*(min(len(side), choices().product_tile) for side in (rows, vector.rows)))
         across = steps_to_cover(vector.length, tile.width)
         tiles = across * steps_to_cover(jnp.asarray(count, jnp.int32), tile.height)
 
@@ -224,37 +320,67 @@ class Gram:
         assert self.survey is not None
         return self.survey
 
-    def _side(self, rows: Array, precision: Precision) -> Tree:
+    def _reads(self, precision: Precision) -> bool:
+        return self.matrix is not None and precision == self.ladder[0]
+
+    def _side(self, rows: Array, precision: Precision, is_own: bool = False) -> Tree:
+        """What `evaluate` takes for these rows. With `is_own`, they are places in this device's share."""
+        source = self._surveyed.narrow if precision == Precision.NARROW else self.rows
+        found = take(source, rows) if is_own else self._fetch(source, rows)
         if precision == Precision.NARROW:
-            return take(self._surveyed.narrow, rows)
-        return prepare(self.kernel, take(self.rows, rows), take(self.rows, self.anchors), precision)
+            return found
+        return prepare(self.kernel, found, self._fetch(self.rows, self.anchors), precision)
+
+    def _fetch(self, source: Tree, rows: Array) -> Tree:
+        if not self.is_share:
+            return replicated(take(source, rows), self.mesh)
+        place, is_own = self._locate(rows)
+        return lax.psum(jax.tree.map(lambda leaf: jnp.where(is_own, leaf.T, 0).T, take(source, place)), AXIS)
+
+    def _locate(self, rows: Array) -> tuple[Array, Array]:
+        """Where rows are in this device's share, and which of them are in it at all."""
+        place = rows - lax.axis_index(AXIS) * self.size
+        return place.clip(0, self.size - 1), (place >= 0) & (place < self.size)
+
+
+def combine_rows(matrix: Array, vector: Columns, width: int) -> Array:
+    """`vector @ matrix`, from `width` rows at a time."""
+
+    def add(chunk: Array, total: Array) -> Array:
+        rows, weights = (cut(part, chunk * width, width) for part in vector[:2])
+        return total + weights.astype(matrix.dtype) @ take(matrix, rows)
+
+    return lax.fori_loop(np.int32(0), steps_to_cover(vector.length, width), add, jnp.zeros(matrix.shape[1]))
 
 
 def stored_product(block: Array, vector: Array) -> Array:
-    """`block @ vector` for a symmetric block, at a cost that follows the entries that are not zero."""
-    if len(vector) <= DENSE_LIMIT:
+    """`block @ vector` for a symmetric block. On a CPU its cost follows the entries that are not zero."""
+    if len(vector) <= DENSE_LIMIT or choices().stores_whole:
         return block @ vector
-    columns = Columns.of(jnp.arange(len(vector), dtype=jnp.int32), vector)
+    return combine_rows(block, Columns.of(jnp.arange(len(vector), dtype=jnp.int32), vector), STORED_ROWS)
 
-    def add(chunk: Array, total: Array) -> Array:
-        rows, weights = (cut(part, chunk * STORED_ROWS, STORED_ROWS) for part in columns[:2])
-        return total + weights @ take(block, rows)
 
-    return lax.fori_loop(
-        np.int32(0), steps_to_cover(columns.length, STORED_ROWS), add, jnp.zeros_like(vector)
-    )
+@program()
+def _whole_matrix(gram: Gram) -> Array:
+    index = jnp.minimum(jnp.arange(gram.size, dtype=jnp.int32), gram.count - 1)
+    slabs = index.reshape(-1, math.gcd(gram.size, TILE_UNIT))
+    return lax.collapse(lax.map(lambda rows: gram.for_cache(rows, index), slabs), 0, 2)
 
 
 @program()
 def _survey(gram: Gram) -> Survey:
-    anchors, height = take(gram.rows, gram.anchors), math.gcd(gram.size, SURVEY_ROWS)
+    anchors, height = gram._fetch(gram.rows, gram.anchors), math.gcd(gram.size, SURVEY_ROWS)
 
     def visit(rows: Tree) -> Tree:
         features = prepare(gram.kernel, rows, anchors, Precision.WIDE)
         narrow = cast(features, jnp.float32) if Precision.NARROW in gram.ladder else None
         return gram.kernel.rounding(features), narrow
 
-    if Precision.NARROW in gram.ladder:  # In tiles, so that the float64 features never exist whole.
+    if gram.mesh:
+        (size, amplification), narrow = visit(gram.rows)
+        size, amplification = replicated((size, amplification), gram.mesh)
+        narrow = lax.with_sharding_constraint(narrow, by_rows(gram.mesh))
+    elif Precision.NARROW in gram.ladder:  # In tiles, so that the float64 features never exist whole.
         found = lax.map(
             visit, jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), gram.rows)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.lockstep import highest
 from kgpu.core.precision import cast
 from kgpu.kernels.base import Kernel
 
@@ -52,8 +53,13 @@ def only(ladder: Ladder, precision: Precision | None) -> Ladder:
 
 
 def on_ladder(ladder: Ladder, precision: Array, function: Callable[[Precision], Tree]) -> Tree:
-    """`function(precision)` for a traced precision, raised to the lowest that the ladder has."""
-    return lax.switch(precision - int(ladder[0]), [lambda rung=rung: function(rung) for rung in ladder])
+    """`function(precision)` for a traced precision, raised to the lowest that the ladder has.
+
+    In lockstep all get the highest that any asks for.
+    """
+    return lax.switch(
+        highest(precision) - int(ladder[0]), [lambda rung=rung: function(rung) for rung in ladder]
+    )
 
 
 def epsilon(precision: Array) -> Array:

@@ -12,6 +12,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double, as_result, cast
 from kgpu.core.pytree import pytree, replace
 from kgpu.core.seal import in_float64
@@ -55,7 +56,11 @@ class Sample(NamedTuple):
 
     def is_non_negative(self) -> Array:
         """Whether no row that counts has a negative entry."""
-        return ((self.X.min(axis=1) >= 0) | (self.weight == 0)).all()
+        return in_float64(_is_non_negative, carried(constant(self.X)), constant(self.weight))
+
+
+def _is_non_negative(X: Array, weight: Array) -> Array:
+    return ((X.min(axis=1) >= 0) | (weight == 0)).all()
 
 
 def _variance(X: Array, weight: Array) -> Array:
@@ -64,12 +69,17 @@ def _variance(X: Array, weight: Array) -> Array:
     if isinstance(X, Sparse):  # Mostly zeros, so the mean is small and nothing cancels.
         return share @ (X.values**2).sum(axis=1) / X.width - (share @ X.values.sum(axis=1) / X.width) ** 2
     # Deviations from a real entry make constant data exactly zero. Slabs keep the copies in cache.
+    if is_resident(X):  # Compiled, so that no copy of X is made.
+        return np.asarray(_compiled_variance(X, weight))
     origin = (X[:, 0] * (namespace(X).cumsum(share > 0) == 1) * (share > 0)).sum(dtype=np.float64)
     step = len(X) if is_traced(X) else max(1, FORMULA_ENTRIES // 32 // X.shape[1])
     slabs = [slice(start, start + step) for start in range(0, len(X), step)]
     with np.errstate(over="ignore", invalid="ignore"):
         mean = origin + sum(share[at] @ (X[at] - origin).mean(axis=1) for at in slabs)
         return sum(share[at] @ ((X[at] - mean) ** 2).mean(axis=1) for at in slabs)
+
+
+_compiled_variance = jax.jit(_variance)
 
 
 class Kernel(abc.ABC):

@@ -9,9 +9,11 @@ import numpy as np
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, size_class
 from kgpu.core.checks import Checks
-from kgpu.core.precision import Double, as_result
+from kgpu.core.placement import is_resident, to_host
+from kgpu.core.precision import as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel, Rounding, Sample, Wrapper, resolve_part, widest
 
 # How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
@@ -53,9 +55,9 @@ class Warped(Wrapper):
     def resolve(self, sample: Sample) -> Self:
         owned = _checked_params(self.fn, self.params, sample.checks)
         params, X = constant((owned, sample.X))
-        padded = Double(pad_rows(X, size_class(len(X))))
+        padded = carried(X if is_resident(X) else pad_rows(X, size_class(len(X))))
         features = in_float64(_apply, self.fn, params, padded)
-        features = (features if is_traced(features) else np.asarray(features))[: len(X)]
+        features = (features if is_traced(features) else to_host(features))[: len(X)]
         sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
         return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
 
@@ -136,9 +138,11 @@ def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:
     K = sample.X
     if K.shape[0] != K.shape[1]:
         raise ValueError(f"with Precomputed, X must be a square Gram matrix, but has shape {K.shape}")
-    band = slice(None, None, max(1, len(K) // 256))
-    sample.checks.require(
-        abs(K[band] - K[:, band].T).max() <= ASYMMETRY_LIMIT * abs(K[band]).max(),
-        "with Precomputed, X must be a symmetric Gram matrix",
-    )
+    is_symmetric = in_float64(_is_symmetric, carried(constant(K)))
+    sample.checks.require(is_symmetric, "with Precomputed, X must be a symmetric Gram matrix")
     return kernel
+
+
+def _is_symmetric(K: Array) -> Array:
+    band = slice(None, None, max(1, len(K) // 256))
+    return abs(K[band] - K[:, band].T).max() <= ASYMMETRY_LIMIT * abs(K[band]).max()

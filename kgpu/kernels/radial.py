@@ -10,6 +10,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks, check_choice
+from kgpu.core.lockstep import highest
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.sparse import Sparse, entries
 from kgpu.kernels.base import Kernel, Rounding, Sample, fold, root_of_weights
@@ -90,7 +91,7 @@ class RadialKernel(Kernel):
         is_close = squared <= CLOSE * norms
         is_same = is_close & (A.fingerprint[:, None] == B.fingerprint)
         return lax.cond(
-            (is_close & ~is_same).any(),
+            highest((is_close & ~is_same).any()),
             jax.checkpoint(lambda: self.pairwise(A.rows, B.rows)),
             lambda: self.profile(jnp.where(is_same, 0, squared)),
         )

@@ -21,13 +21,15 @@ from kgpu.core.arrays import (
 )
 from kgpu.core.compile import program
 from kgpu.core.derivatives import with_derivative_of
+from kgpu.core.devices import choices, default_device
+from kgpu.core.lockstep import even_width
 from kgpu.core.loops import cut, paste, pick
+from kgpu.core.placement import fetch, window
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried, entries
 from kgpu.core.tiles import Window, tile_sum
-from kgpu.gram.operator import PRODUCT_TILE
 from kgpu.gram.precision import (
     SMALL,
     Ladder,
@@ -43,8 +45,6 @@ from kgpu.gram.precision import (
 )
 from kgpu.kernels.base import ANCHORS, Kernel
 
-# New rows in a tile: a few sizes, each a program. The last serves all large inputs.
-HEIGHTS = (8, 256, 2048)
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
@@ -88,7 +88,7 @@ class Expansion:
 
     def subset(self, index: np.ndarray) -> Self:
         """The expansion on some of its points."""
-        points, coef = (carried(part.joined()[index]) for part in (self.points, self.coef))
+        points, coef = (carried(fetch(part.joined(), index)) for part in (self.points, self.coef))
         return replace(self, points=points, coef=coef, group=np.asarray(self.group)[index], dormant=None)
 
     def map(self, X: Double, finish: Any, *args: Tree) -> Array:
@@ -108,12 +108,12 @@ class Expansion:
         return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
-        kernel, anchors, slabs = self._on_device
+        kernel, anchors, slabs = self._on_device()
         height = self._height(X)
         ladder = self._ladder(anchors, height, float32=True)
 
         def launch(start: int) -> list[Array]:
-            rows = kernel.warp(jax.device_put(pad_rows(X[start : start + height], height)))
+            rows = kernel.warp(window(X, start, height))
             return [
                 _sums(self.groups, ladder, kernel, anchors, slab, rows, precision, self.careful)
                 for slab in slabs
@@ -129,13 +129,17 @@ class Expansion:
 
     def _height(self, X: Array) -> int:
         widest = max(entries(X).shape[1], self.groups * self.coef.shape[1])
-        heights = [height for height in HEIGHTS if height * widest <= SLAB_ENTRIES] or [HEIGHTS[0]]
+        least, *others = choices().heights
+        heights = [least, *(height for height in others if height * widest <= SLAB_ENTRIES)]
         return next((height for height in heights if len(X) <= 4 * height), heights[-1])
 
     def _ladder(self, anchors: Tree, height: int, float32: bool) -> Ladder:
         return ladder_for(self.kernel, anchors, height if self.is_small else SMALL, float32)
 
     @functools.cached_property
+    def _copies(self) -> dict[Any, Any]:
+        return {}
+
     def _on_device(self) -> tuple[Kernel, Tree, list[_Slab]]:
         def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
             if len(points) == 0:
@@ -149,22 +153,24 @@ class Expansion:
             def slab(first: int) -> _Slab:
                 last = min(first + per_slab, tiles)
                 part = slice(first * width, last * width)
-                rows = kernel.warp(pad_rows(points[index[part]], per_slab * width))
+                rows = kernel.warp(pad_rows(fetch(points, index[part]), per_slab * width))
                 groups = pad_rows(tile_group[first:last], per_slab)
                 return _Slab(rows, pad_rows(weights[part], per_slab * width), groups, np.int32(last - first))
 
             slabs = [slab(first) for first in range(0, max(tiles, 1), per_slab)]
             return jax.device_put((kernel, kernel.warp(_anchors(points, index, tiles * width)), slabs))
 
-        return in_float64(build, self.kernel, self.points, self.coef, self.group)
+        if (key := (default_device(), _width(self.groups))) not in self._copies:
+            self._copies[key] = in_float64(build, self.kernel, self.points, self.coef, self.group)
+        return self._copies[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_on_device"}
+        return {name: value for name, value in self.__dict__.items() if name != "_copies"}
 
 
 def _width(groups: int) -> int:
     """Points in a tile. Each tile holds points of one group, so a group wastes half a tile on average."""
-    return 128 if groups <= 32 else 32 if groups <= 128 else 8
+    return choices().points if groups <= 32 else 32 if groups <= 128 else 8
 
 
 def _lay_out(coef: Array, group: Array, groups: int, dormant: Array) -> tuple[Array, Array, Array, Array]:
@@ -189,7 +195,7 @@ def _lay_out(coef: Array, group: Array, groups: int, dormant: Array) -> tuple[Ar
 
 
 def _anchors(points: Array, index: Array, places: Array) -> Array:
-    return points[index[np.arange(ANCHORS) * places // ANCHORS]]
+    return fetch(points, index[np.arange(ANCHORS) * places // ANCHORS])
 
 
 def _map_sealed(
@@ -213,12 +219,8 @@ def _map_sealed(
             with_derivative_of(smooth, sums.transpose(2, 0, 1), *operands, expansion.careful), *args
         )
 
-    return _in_tiles(tile, X, height if height <= PRODUCT_TILE else _even_height(len(X), height))
-
-
-def _even_height(rows: int, most: int) -> int:
-    """The least multiple of `PRODUCT_TILE` that covers the rows in as few tiles as `most` would."""
-    return ceil_div(ceil_div(rows, ceil_div(rows, most)), PRODUCT_TILE) * PRODUCT_TILE
+    side = choices().product_tile
+    return _in_tiles(tile, X, height if height <= side else ceil_div(even_width(len(X), height), side) * side)
 
 
 def _smooth_sums(
@@ -226,7 +228,7 @@ def _smooth_sums(
 ) -> Array:
     """`_sums` in float64 and with derivatives, of shape (rows, groups, columns)."""
     count, width = len(jax.tree.leaves(rows)[0]), _width(groups)
-    height = min(count, PRODUCT_TILE)
+    height = min(count, choices().product_tile)
     down = np.int32(count // height)
 
     def locate(group: Array, index: Array) -> tuple[Window | None, ...]:

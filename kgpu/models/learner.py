@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from kgpu.core.pytree import fingerprint
+
 
 class Request(NamedTuple):
     """One fit of many. A fold is a weight of zero on the rows that it holds out."""
@@ -43,8 +45,9 @@ class Learner(abc.ABC):
     def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         """The model for each request, made as it is asked for. None warns or raises if its fit fails.
 
-        The learners differ only in `cheap_fields`, which rise within each run of one weight. `many` says
-        that other calls have had several requests, so that their programs are already compiled.
+        The learners differ only in their kernels' numbers, and in `cheap_fields`, which rise within each run
+        of one weight and kernel. `many` says that other calls have had several requests, so that their
+        programs are already compiled.
         """
 
     @property
@@ -56,3 +59,12 @@ class Learner(abc.ABC):
 def by_weight(requests: Sequence[Request]) -> list[list[Request]]:
     """The runs of requests that have one weight."""
     return [list(run) for _, run in itertools.groupby(requests, lambda request: id(request.weight))]
+
+
+def by_matrix(requests: Sequence[Request]) -> list[list[Request]]:
+    """The runs of requests that have one weight and one kernel."""
+    return [
+        list(run)
+        for alike in by_weight(requests)
+        for _, run in itertools.groupby(alike, lambda request: fingerprint(request.learner.kernel))
+    ]

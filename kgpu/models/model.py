@@ -8,6 +8,7 @@ import numpy as np
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks, check_columns
+from kgpu.core.placement import by_share
 from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
@@ -72,10 +73,16 @@ class Model:
     def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> jax.Array:
         """`summarise(values, *args)` in float64, where the values have a column for each function."""
         self.require_single()
-        is_sparse = isinstance(self.expansion.points, Sparse)
-        matrix, scheme = Checks().matrix("X", X, is_sparse), self.scheme
+        matrix = Checks().matrix("X", X, isinstance(self.expansion.points, Sparse))
         check_columns(X, matrix.shape[1], self.columns, self.features)
+        if getattr(matrix, "is_resident", False) and not is_traced(self, args):
+            return by_share(
+                lambda rows: self._evaluate_checked(Double(rows, True), summarise, args), matrix.value
+            )
+        return self._evaluate_checked(matrix, summarise, args)
 
+    def _evaluate_checked(self, matrix: Double, summarise: Callable[..., Array], args: Tree) -> jax.Array:
+        scheme, is_sparse = self.scheme, isinstance(matrix, Sparse)
         ending, expansion = _Ending(scheme, summarise, self.offsets, args), self.expansion
         width = scheme.groups * expansion.coef.shape[1]
         if self.normals is not None and not is_sparse:
@@ -185,6 +192,7 @@ class _Ending(NamedTuple):
     args: Tree
 
     def __call__(self, values: Array) -> Array:
+        values = namespace(values).asarray(values)
         return self.summarise(values + self.offsets, *self.args)
 
 

@@ -6,11 +6,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, namespace
+from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks, check_choice, check_columns, column_names
+from kgpu.core.placement import home
 from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.learner import Fitted, Learner, Request, by_weight
@@ -42,7 +44,7 @@ class Scaling:
 
 
 def _apply(X: Array, by: Any) -> Double:
-    return Double((X - by.origin) / by.unit + by.start)
+    return carried((X - by.origin) / by.unit + by.start)
 
 
 @pytree
@@ -104,7 +106,7 @@ class Scaled(Learner):
 
 
 def _learn(interval: tuple[float, float] | None, X: Array, weight: Array) -> Scaling:
-    xp, counts = namespace(X), weight[:, None] > 0
+    xp, counts = home(X), weight[:, None] > 0
     least, most = xp.where(counts, X, np.inf).min(axis=0), xp.where(counts, X, -np.inf).max(axis=0)
     least, span = least.astype(np.float64), most.astype(np.float64) - least
     varies = span > 0

@@ -1,7 +1,6 @@
 """What GDA, kernel PCA and kernel ridge share: from the door to a `Space`, and from a solution to a model."""
 
 import abc
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ from kgpu.core.arrays import Array, Tree, ceil_div, is_traced, namespace, pad_ro
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.compile import program
 from kgpu.core.derivatives import is_differentiated
+from kgpu.core.devices import device_memory
+from kgpu.core.placement import fetch
 from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.seal import in_float64
@@ -21,7 +22,7 @@ from kgpu.gram.operator import Gram
 from kgpu.gram.precision import SMALL
 from kgpu.models.expansion import Expansion
 from kgpu.models.inputs import Data, Weighed
-from kgpu.models.learner import Fitted, Learner, Request, by_weight
+from kgpu.models.learner import Fitted, Learner, Request, by_matrix
 from kgpu.models.model import PLAIN, linear_terms, origin_for, points_of
 from kgpu.solvers.status import Info, Status
 from kgpu.spectral.space import Space, make_space
@@ -96,7 +97,7 @@ class SpectralLearner(Learner):
     @classmethod
     def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         plain = Data.of(X, y, requests[0].learner, None, Checks())
-        for run in by_weight(requests):
+        for run in by_matrix(requests):
             data = plain.weigh(run[0].learner.kernel, run[0].weight, Checks())
             learners = [_admit(learner, data, Checks()) for learner, _ in run]
             heed_stop()
@@ -119,7 +120,7 @@ def _admit(learner: Any, data: Weighed, checks: Checks) -> Any:
         check_integer("basis", learner.basis, 1)
     side = rows if learner.basis is None else min(learner.basis, rows)
     needed = 8 * (SQUARES * side**2 + (learner.basis is not None) * SLABS * side * rows)
-    if needed > (available := _device_memory()):
+    if needed > (available := device_memory()):
         way_out = (
             "pass basis=2000, say, to fit on that many rows"
             if learner.basis is None
@@ -130,12 +131,6 @@ def _admit(learner: Any, data: Weighed, checks: Checks) -> Any:
             f"but the device has {available / 1e9:,.0f} GB: {way_out}"
         )
     return replace(learner.checked(data, checks), kernel=None)
-
-
-def _device_memory() -> float:
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
 
 
 class _Shared(NamedTuple):
@@ -206,7 +201,7 @@ def _finish(
         kept = np.flatnonzero(coef.any(axis=1))
         kept = kept[np.argsort(support[kept])]
         support, coef = support[kept], coef[kept]
-    points, group = points_of(data.kernel, data.X)[support], 0 * support
+    points, group = fetch(points_of(data.kernel, data.X), support), 0 * support
     expansion = Expansion(
         kernel=None,  # type: ignore[arg-type]
         points=carried(points),

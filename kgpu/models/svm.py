@@ -7,9 +7,10 @@ from typing import Any
 from kgpu.core.checks import Checks
 from kgpu.core.pytree import replace
 from kgpu.models.inputs import Data, Weighed
-from kgpu.models.learner import Fitted, Learner, Request, by_weight
+from kgpu.models.learner import Fitted, Learner, Request, by_matrix
 from kgpu.models.model import DualModel
-from kgpu.models.task import Task, fit_runs, fit_task
+from kgpu.models.runs import fit_runs
+from kgpu.models.task import Task, fit_task
 from kgpu.solvers.method import Solver
 
 
@@ -59,7 +60,7 @@ class DualLearner(Learner):
     @classmethod
     def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         data, runs = Data.of(X, y, requests[0].learner, None, Checks()), []
-        for run in by_weight(requests):
+        for run in by_matrix(requests):
             weighed = data.weigh(run[0].learner.kernel, run[0].weight, Checks())
             runs.append([learner.task(weighed, Checks(is_lenient=True)) for learner, _ in run])
         return fit_runs(runs, many)

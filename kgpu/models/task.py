@@ -1,19 +1,17 @@
-"""From an SVM's checked input to its model: alone, under any transformation, or many on one Gram matrix."""
+"""From an SVM's checked input to its model: alone, or under any transformation."""
 
 import abc
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows, size_class
+from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows
 from kgpu.core.derivatives import is_differentiated
+from kgpu.core.placement import fetch
 from kgpu.core.precision import Double, default_float
-from kgpu.core.pytree import fingerprint, pytree, replace, static
+from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
-from kgpu.core.threads import count_sharers
 from kgpu.gram.precision import SMALL, Precision, if_known
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.class_problems import Scheme
@@ -23,16 +21,12 @@ from kgpu.models.learner import Fitted
 from kgpu.models.model import linear_terms, origin_for, points_of
 from kgpu.models.svc_model import class_scores
 from kgpu.models.twins import Twins
-from kgpu.solvers.chain import Chain
 from kgpu.solvers.derivative import differentiable
-from kgpu.solvers.driver import Report, Solutions, solve
+from kgpu.solvers.driver import Family, Solutions, solve
+from kgpu.solvers.loop import Report
 from kgpu.solvers.method import Solver
 from kgpu.solvers.problem import Problems
 from kgpu.solvers.status import Info, Status
-
-# The most fits in one chain, and the share of the memory budget that their coefficients may take.
-CHAIN_LINKS = 64
-CHAIN_SHARE = 1 / 8
 
 
 @pytree
@@ -115,7 +109,7 @@ class Outcome:
 
         careful = reports.careful.max().astype(np.int32)
         is_narrow = np.finfo(np.float32).eps * reports.rounding.max() <= task.solver.tol / 2
-        coef, points = table[kept], points_of(data.kernel, data.X)[kept]
+        coef, points = table[kept], fetch(points_of(data.kernel, data.X), kept)
         group = (data.target[kept] if scheme.pairwise else 0 * support).astype(np.int32)
         expansion = Expansion(
             kernel=data.kernel if is_compact else None,  # type: ignore[arg-type]
@@ -154,7 +148,7 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
     """The model for `task`. `warm` is the support and coefficients of one to start from."""
     if not is_traced(task, warm):
         return in_float64(_fit_known, task, warm, progress)
-    solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress)
+    solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=True)
     careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
     model = in_float64(_finish, task, solutions, is_differentiated(task.weights), careful, default_float())
     points = points_of(task.data.kernel, task.data.X)
@@ -163,10 +157,11 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
 
 
 def _fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Any:
-    return _fitted(task, _solutions(task, warm, np.False_, progress)).model
+    return fitted(task, _solutions(task, warm, np.False_, progress)).model
 
 
-def _fitted(task: Task, solutions: Solutions) -> Fitted:
+def fitted(task: Task, solutions: Solutions) -> Fitted:
+    """The model for a known task and its solutions. Call this inside `in_float64`."""
     outcome = Outcome(task, solutions, None)
     return Fitted(task.model(outcome), outcome.decisions)
 
@@ -187,7 +182,7 @@ def _solutions(
         merged = replace(task, data=replace(data, weight=twins.merge(data.weight)))
         initial = None if initial is None else twins.merge(initial)
     problems = merged.problems(initial, merged.data.weight > 0)
-    solutions = solve(task.solver, data.kernel, task.training, problems, task.valid, tight, progress)
+    solutions = solve(task.solver, Family(data.kernel, task.training, problems), task.valid, tight, progress)
     return solutions._replace(table=twins.deal(solutions.table, task.cost)) if twins else solutions
 
 
@@ -205,46 +200,3 @@ def _finish(
         problems = task.problems(None, (weight > 0) | dormant)
         solutions = differentiable(task.solver, task.data.kernel, task.training, problems, solutions, careful)
     return task.model(Outcome(task, solutions, dtype, dormant))
-
-
-def fit_runs(runs: Sequence[Sequence[Task]], many: bool) -> Iterator[Fitted]:
-    """The models for known tasks on one X, with one solver. Each task of a run starts from the one before.
-
-    Runs with the same Gram matrix share its values. `many` is as in `Learner.fit_each`.
-    """
-    links = [
-        (task, at > 0 and not task.data.kernel.is_indefinite) for run in runs for at, task in enumerate(run)
-    ]
-    for _, group in itertools.groupby(links, lambda link: in_float64(_chain_key, link[0])):
-        alike = list(group)
-        first = alike[0][0]
-        if not first.valid or not first.is_optimum or (len(alike) == 1 and not many):
-            # A warm start from nothing, so that warm starts which follow find their program compiled.
-            nothing = np.zeros(0, int), Double(np.zeros((0, first.scheme.columns)))
-            yield from (Fitted(fit_task(task, nothing, False)) for task, _ in alike)
-            continue
-        budget = CHAIN_SHARE * first.solver.memory_mb * 2**20 / count_sharers()
-        each = 8 * size_class(len(first.data.weight)) * (2 * first.table_columns + 2)
-        room = int(np.clip(budget / each, 1, CHAIN_LINKS))
-        for start in range(0, len(alike), room):
-            tasks, is_warm = zip(*alike[start : start + room], strict=True)
-            solutions = in_float64(_solve_chain, tasks, is_warm, room)
-            yield from (in_float64(_fitted, *pair) for pair in zip(tasks, solutions, strict=True))
-
-
-def _chain_key(task: Task) -> Any:
-    return fingerprint((task.data.kernel, task.origin, task.solver, task.valid))
-
-
-def _solve_chain(tasks: Sequence[Task], is_warm: Sequence[bool], room: int) -> list[Solutions]:
-    included, first = np.any([task.data.weight > 0 for task in tasks], axis=0), tasks[0]
-    chain = Chain.of([task.problems(None, included) for task in tasks], is_warm, room)
-    table, reports, products = solve(
-        first.solver, first.data.kernel, first.training, chain, True, np.False_, False
-    )
-    tables = table.reshape(room, *chain.shape)
-    products = products.reshape(tables.shape) if products is not None and included.all() else [None] * room
-    return [
-        Solutions(tables[at], Report(*(part[at :: len(tasks)] for part in reports)), products[at])
-        for at in range(len(tasks))
-    ]

@@ -86,7 +86,7 @@ def cross_validate(
     study = Study.of(learner, X, y, cv, groups, sample_weight, seed, metric)
     trials = Trials(study, [learner], keep_decisions=True)
     with Progress(progress, "cross_validate") as bar:
-        trials.run(bar)
+        trials.run(bar.update)
     scores, infos, _, decisions = zip(*trials.results[0], strict=True)
     max(infos, key=lambda info: info.status).report()
     metrics, converged = (

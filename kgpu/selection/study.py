@@ -7,8 +7,10 @@ import numpy as np
 
 from kgpu.core.arrays import Array, is_traced
 from kgpu.core.checks import Checks
+from kgpu.core.devices import budget_of
 from kgpu.core.folds import Fold, make_folds
 from kgpu.core.labels import Labels, as_vector
+from kgpu.core.placement import fetch
 from kgpu.core.precision import Double
 from kgpu.core.sparse import carried
 from kgpu.core.threads import count_threads
@@ -63,10 +65,12 @@ class Study:
                 )
         held_out = [HeldOut(y[test], truth[test], weight[test], labels) for _, test in folds]
         # Each thread has a copy of X.
-        budget = min((get(learner, path) for path in matches(learner, "memory_mb")), default=512)
+        given = [get(learner, path) for path in matches(learner, "memory_mb")]
+        limits = [Checks().number("memory_mb", each, sign="positive") for each in given if each is not None]
+        budget = budget_of(min(limits, default=None))
         threads = int(
             np.clip(
-                Checks().number("memory_mb", budget, sign="positive") * 2**20 / matrix.value.nbytes,
+                budget / matrix.value.nbytes,
                 1,
                 count_threads(),
             )
@@ -83,7 +87,7 @@ class Study:
         )
 
     def rows(self, index: np.ndarray) -> Double:
-        return carried(self.X.value[index])
+        return carried(fetch(self.X.value, index))
 
     def score(self, fold: int, decisions: Array) -> list[float]:
         """Each metric on a fold's held-out rows."""

@@ -11,9 +11,10 @@ import numpy as np
 from kgpu.core.folds import Fold
 from kgpu.core.progress import Progress
 from kgpu.selection.names import with_params
+from kgpu.selection.shares import on_mesh
 from kgpu.selection.study import Study
 from kgpu.selection.trials import Trials
-from kgpu.solvers.status import Status
+from kgpu.solvers.status import Info, Status
 
 # Mean scores this close, relatively, are the same sum in another order.
 TIE = 1e-12
@@ -92,6 +93,7 @@ def sweep(
     grid: Any,
     *,
     metric: Any = None,
+    mesh: Any = None,
     cv: Any = 5,
     groups: Any = None,
     sample_weight: Any = None,
@@ -106,24 +108,25 @@ def sweep(
     Args:
         grid: a dict of value lists, for all their combinations; or a list of candidates, each a dict of
             single values. A key is a field of the learner, kernel or solver, or its dotted path.
+        mesh: a `jax.sharding.Mesh` whose devices share the candidates. With several hosts, each makes the
+            same call, and gets the whole result.
     """
     study = Study.of(learner, X, y, cv, groups, sample_weight, seed, metric)
     axes, candidates = _expand(grid)
     learners = [with_params(learner, candidate) for candidate in candidates]
     trials = Trials(study, learners)
     with Progress(progress, "sweep") as bar:
-        trials.run(bar)
-        scores, status, support = (
-            np.array([[field(trial) for trial in row] for row in trials.results])
-            for field in (
-                lambda trial: trial.scores,
-                lambda trial: trial.info.code,
-                lambda trial: trial.support,
-            )
-        )
+        if mesh is None:
+            trials.run(bar.update)
+        table = trials.table() if mesh is None else on_mesh(study, learners, mesh, bar)
+        (codes, gaps, steps, counts), scores = np.moveaxis(table[..., :4], -1, 0), table[..., 4:]
+        status, support = codes.astype(np.int32), counts.astype(int)
         best = _choose(scores[..., 0].mean(axis=1), status.max(axis=1), support.mean(axis=1))
         model = trials.refit(best, X)
-    max([model.info, *(trial.info for trial in trials.results[best])], key=lambda info: info.status).report()
+    worst = best, status[best].argmax()
+    max(
+        model.info, Info(status[worst], gaps[worst], np.nan, int(steps[worst])), key=lambda info: info.status
+    ).report()
     shape = (*(map(len, axes.values()) if axes else [len(candidates)]), len(study.folds))
     metrics = {name: scores[..., at].reshape(shape) for at, name in enumerate(study.metrics)}
     return Sweep(

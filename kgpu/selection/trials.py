@@ -1,14 +1,14 @@
 """Fitting and scoring every candidate on every fold, with the work shared and spread over the cores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kgpu.core.precision import default_float
-from kgpu.core.progress import Progress
+from kgpu.core.devices import choices
+from kgpu.core.precision import default_float, is_float
 from kgpu.core.pytree import fingerprint
 from kgpu.core.threads import spread
 from kgpu.models.expansion import KernelOverflow
@@ -38,14 +38,16 @@ class Trials:
     def __init__(self, study: Study, candidates: Sequence[Any], keep_decisions: bool = False) -> None:
         self.results: list[list[Any]] = [[None] * len(study.folds) for _ in candidates]
         self._study, self._candidates, self._keep_decisions = study, candidates, keep_decisions
-        self._kin = _group(candidates)
-        kernels, threads = len(self._kin), study.threads
+        self._kin = alike(candidates, same_kernel=choices().lanes == 1)
+        kernels, threads = max(len(self._kin), 1), study.threads
         bundles = 1 if kernels >= KERNELS_PER_THREAD * threads else threads // math.gcd(kernels, threads)
         self._bundles = np.array_split(range(len(study.folds)), min(bundles, len(study.folds)))
-        self._threads, self._done = min(threads, kernels * len(self._bundles)), 0
+        self._threads = min(threads, kernels * len(self._bundles))
+        self.done, self.total = 0, len(candidates) * len(study.folds)
 
-    def run(self, progress: Progress) -> None:
-        rows, self._progress = len(self._study.weight), progress
+    def run(self, report: Callable[[float], None]) -> None:
+        """`report` hears the share of the fits that are done."""
+        rows, self._report = len(self._study.weight), report
         hasty = [_hasty(candidate, rows) for candidate in self._candidates]
         jobs = [(kin, folds) for kin in self._kin for folds in self._bundles]
         spread(lambda job: self._fit(hasty, *jobs[job]), len(jobs), self._threads)
@@ -66,6 +68,15 @@ class Trials:
 
         spread(finish, len(self._candidates), self._threads)
 
+    def table(self) -> np.ndarray:
+        """Shape (candidates, folds, numbers): the status, gap, steps and support, and then the scores."""
+        rows = [
+            [trial.info.code, trial.info.gap, trial.info.steps, trial.support, *trial.scores]
+            for trials in self.results
+            for trial in trials
+        ]
+        return np.reshape(rows, (len(self.results), len(self._study.folds), 4 + len(self._study.metrics)))
+
     def refit(self, at: int, X: Any) -> Any:
         """A candidate's model of all rows, made by the programs that the folds have compiled."""
         learner, study = self._candidates[at], self._study
@@ -84,8 +95,8 @@ class Trials:
             rows = study.rows(study.folds[fold].test)
             for at in kin:
                 self.results[at][fold] = self._judge(next(models), fold, rows)
-                self._done += 1
-                self._progress.update(min(self._done / (len(self.results) * len(study.folds)), 0.99))
+                self.done = min(self.done + 1, self.total)
+                self._report(self.done / self.total)
 
     def _judge(self, fitted: Fitted, fold: int, rows: Any) -> Trial:
         model, known = fitted
@@ -107,9 +118,13 @@ class Trials:
         return Trial([np.nan] * len(self._study.metrics), info, support, None)
 
 
-def _group(candidates: Sequence[Any]) -> list[list[int]]:
-    """The candidates that differ only in cheap fields, each group in rising order of those."""
+def alike(candidates: Sequence[Any], same_kernel: bool) -> list[list[int]]:
+    """The candidates that differ only in cheap fields and, unless `same_kernel`, in their kernels' numbers.
+
+    Each group is in order of kernel, and then rises in those fields.
+    """
     groups: dict[Any, list[tuple[list[float], int]]] = {}
+    kernels: dict[Any, int] = {}
     for at, candidate in enumerate(candidates):
         core, order = candidate.core, []
         home = ("learner",) * _depth(candidate)
@@ -120,8 +135,15 @@ def _group(candidates: Sequence[Any]) -> list[list[int]]:
                 if isinstance(value, int | float | np.number | jax.Array) and not np.ndim(value)
                 else 0
             )
+        order.append(kernels.setdefault(fingerprint(core.kernel), len(kernels)))
+        if not same_kernel:
+            candidate = put(candidate, (*home, "kernel"), jax.tree.map(_shape_if_float, core.kernel))
         groups.setdefault(fingerprint(candidate), []).append((order[::-1], at))
     return [[at for _, at in sorted(group)] for group in groups.values()]
+
+
+def _shape_if_float(leaf: Any) -> Any:
+    return str(np.shape(leaf)) if is_float(leaf) or isinstance(leaf, int) else leaf
 
 
 def _depth(learner: Any) -> int:

@@ -1,6 +1,7 @@
 """Several fits on one Gram matrix, as one family of problems."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ class Chain(Problems):
     """
 
     is_chain = True
+    wants_products = True
 
     links: Problems  # stacked, and padded so that their number never calls for a new program
     is_warm: Array  # by link: whether the last link's solution is a good start
@@ -29,7 +31,7 @@ class Chain(Problems):
     shape: tuple[int, int] = static()  # of a link's table
 
     @classmethod
-    def of(cls, links: Sequence[Problems], is_warm: Sequence[bool], room: int) -> "Chain":
+    def of(cls, links: Sequence[Problems], is_warm: Sequence[bool], room: int) -> Self:
         stacked = jax.tree.map(lambda *leaves: pad_rows(np.stack(leaves), room), *links)
         return cls(stacked, pad_rows(np.array(is_warm), room), np.int32(len(links)), links[0].table_shape)
 
@@ -59,11 +61,18 @@ class Chain(Problems):
         return problem, jnp.where(cells < each, cells + link * each, len(self.is_warm) * each)
 
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
-        last = jnp.where(pick(self.is_warm, lax.rem(index, self.length)), last, 0)
+        last = None if last is None else jnp.where(pick(self.is_warm, lax.rem(index, self.length)), last, 0)
         return self._link(index).start(lax.div(index, self.length), problem, cells, last)
 
     def follows(self, index: Array) -> Array:
-        return lax.rem(index, self.length) > 0
+        return lax.rem(index, self.length) > 0 if self.is_chain else None
 
     def _link(self, index: Array) -> Problems:
         return jax.tree.map(lambda leaf: pick(leaf, lax.rem(index, self.length)), self.links)
+
+
+@pytree
+class Bundle(Chain):
+    """The same problems for lockstep, where none can wait for another."""
+
+    is_chain = False

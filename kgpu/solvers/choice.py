@@ -1,6 +1,7 @@
 """Choosing a working set."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,8 @@ from kgpu.solvers.problem import DualProblem
 ROUND_REDUCTION = 0.1
 # ... or after this many pair steps per variable of the working set.
 ROUND_STEPS = 8
+# A taller tile is folded down to this many lanes: on a GPU, `top_k` sorts them all.
+MOST_LANES = 4096
 
 
 def choose(
@@ -25,11 +28,18 @@ def choose(
     order that is nearly the true top k, at a cost that follows the tiles in use.
     """
     best, tile = fused(functools.partial(_best_by_lane, height), problem.constraints, coef, gradient, tiles)
+    position = tile * height + jnp.arange(height, dtype=jnp.int32)
+    if height > MOST_LANES:
+        folded, position = (
+            part.reshape(len(part), -1, math.gcd(height, MOST_LANES)) for part in (best, position)
+        )
+        best = folded.max(axis=1)
+        position = jnp.where(folded == best[:, None], position, 0).max(axis=1)
     strongest = best.max(axis=1)
     # Relative to the strongest, float32 (in which top_k is fast) keeps the order where it matters.
     ranks = jnp.where(best > -jnp.inf, best - strongest[:, None], -jnp.inf).astype(jnp.float32)
     lanes = lax.top_k(ranks, len(kept) // len(best))[1]
-    fresh = jnp.take_along_axis(tile, lanes, axis=1, mode="promise_in_bounds") * height + lanes
+    fresh = jnp.take_along_axis(position, lanes, axis=1, mode="promise_in_bounds")
     return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), kept])
 
 

@@ -14,13 +14,15 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, ceil_div, constant, size_class
 from kgpu.core.derivatives import with_derivative_of, with_tangent
+from kgpu.core.devices import choices
 from kgpu.core.loops import put, take, to_front
 from kgpu.core.pytree import replace
-from kgpu.gram.operator import PRODUCT_TILE, Columns, Gram
+from kgpu.gram.operator import Columns, Gram
 from kgpu.gram.precision import Precision, only
 from kgpu.kernels.base import Kernel
-from kgpu.solvers.driver import Report, Solutions
+from kgpu.solvers.driver import Solutions
 from kgpu.solvers.free_system import FreeSystem
+from kgpu.solvers.loop import Report
 from kgpu.solvers.method import Solver
 from kgpu.solvers.problem import DualProblem, Problems
 
@@ -49,13 +51,13 @@ def differentiable(
 
     `careful` is the precision that they need, if it is known.
     """
-    smooth = functools.partial(_all_problems, solver.memory_mb, careful)
+    smooth = functools.partial(_all_problems, solver.budget, careful)
     values = solutions.table, solutions.reports
     return Solutions(*with_derivative_of(smooth, values, kernel, X, problems, *values))
 
 
 def _all_problems(
-    memory_mb: float,
+    budget: float,
     careful: Precision | None,
     kernel: Kernel,
     X: Array,
@@ -65,7 +67,7 @@ def _all_problems(
 ) -> tuple[Array, Report]:
     gram, size = Gram.of(kernel, X, problems.largest, float32=False).surveyed(), size_class(problems.largest)
     gram = replace(gram, ladder=only(gram.ladder, careful))
-    size = size if size <= PRODUCT_TILE else ceil_div(size, PRODUCT_TILE) * PRODUCT_TILE
+    size = size if size <= (side := choices().product_tile) else ceil_div(size, side) * side
 
     @jax.checkpoint
     def one(numbered: tuple[Array, Report]) -> tuple[Array, Array, Report]:
@@ -74,7 +76,7 @@ def _all_problems(
         coef = table.ravel().at[cells].get(mode="fill", fill_value=0)
         levels = jnp.stack([report.level, report.last_level])[: max(problem.sums, 1)]
         roles = _find_roles(constant(gram), constant(problem), coef, levels, cells < table.size)
-        coef = with_tangent(coef, functools.partial(_change, memory_mb), gram, problem, roles)
+        coef = with_tangent(coef, functools.partial(_change, budget), gram, problem, roles)
         levels = with_derivative_of(_levels, levels, gram, problem, roles, coef)
         squared_norm = with_derivative_of(_squared_norm, report.squared_norm, gram, problem, roles, coef)
         objective = problem.gain(coef).sum() - squared_norm / 2
@@ -116,7 +118,7 @@ def _find_roles(gram: Gram, problem: DualProblem, coef: Array, levels: Array, is
 
 
 def _change(
-    memory_mb: float, coef: Array, linearise: Tree, gram: Gram, problem: DualProblem, roles: _Roles
+    budget: float, coef: Array, linearise: Tree, gram: Gram, problem: DualProblem, roles: _Roles
 ) -> Array:
     """The tangent of the coefficients."""
     system = roles.system
@@ -130,7 +132,7 @@ def _change(
         return moved, take(problem.slopes(coef, problem.linear)[0], system.order) - products
 
     change, imbalance = linearise(follow_bounds)
-    return change + system.restore_order(system.solve(gram, imbalance, memory_mb))
+    return change + system.restore_order(system.solve(gram, imbalance, budget))
 
 
 def _levels(gram: Gram, problem: DualProblem, roles: _Roles, coef: Array) -> Array:

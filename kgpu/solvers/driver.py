@@ -1,30 +1,31 @@
-"""The one loop that runs a solver over a family of problems.
+"""Running a solver over families of problems: how many at once, and for how long at a time.
 
-Under a transformation it is a single `lax.while_loop`. Otherwise Python calls the same loop for a fraction
-of a second at a time, which is what lets a fit show progress, stop on Ctrl-C, and use a thread per core.
+Under a transformation the loop runs to its end. Otherwise Python calls it for a fraction of a second at a
+time, which is what lets a fit show progress, stop on Ctrl-C, and use a thread per core.
 """
 
-import functools
 import math
 import time
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from kgpu.core.arrays import Array, is_traced
 from kgpu.core.compile import program
-from kgpu.core.loops import paste, put, when
+from kgpu.core.devices import choices
+from kgpu.core.lockstep import even_width, highest
+from kgpu.core.placement import mesh_of, placed
 from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
-from kgpu.core.threads import count_sharers, count_threads, heed_stop, spares, spread
+from kgpu.core.threads import count_sharers, count_threads, heed_stop, spread
 from kgpu.gram.operator import Gram
 from kgpu.kernels.base import Kernel
-from kgpu.solvers.method import Method, Solver
-from kgpu.solvers.problem import Limits, Problems
-from kgpu.solvers.status import Status
+from kgpu.solvers.loop import Job, Plan, Report, advance, blank_run, retire
+from kgpu.solvers.method import Solver
+from kgpu.solvers.problem import Problems
 
 # The time between two returns to Python, and the work that the first stretch is allowed to find its pace.
 STRETCH_SECONDS = 0.25
@@ -33,215 +34,135 @@ FIRST_STRETCH = 5e8
 BATCHES = 16
 # Below this many variables in all, starting threads costs more than it saves.
 THREADED_VARIABLES = 4096
-# Larger arrays of zeros are made on the device, which costs a compilation but no copy.
-HOST_ZEROS = 1 << 20
+# The share of the memory budget for a stored Gram matrix, and for the problems in lockstep.
+STORED_SHARE, LANES_SHARE = 0.6, 0.4
+# A lane holds about this many tiles and copies of their rows, and this many vectors.
+LANE_TILES, LANE_VECTORS = 3, 64
 
 
-class Report(NamedTuple):
-    """The numbers that a problem ends with. The loop keeps them as one row of floats."""
+class Family(NamedTuple):
+    """Problems, with the kernel and rows of their Gram matrix."""
 
-    status: Array
-    gap: Array
-    objective: Array
-    steps: Array
-    squared_norm: Array  # b'Kb
-    rounding: Array  # the estimated error of a decision value, in units of eps
-    careful: Array  # the `Precision` that float64 answers need
-    level: Array  # the multiplier of the first fixed sum
-    last_level: Array  # that of the second, if there is one
+    kernel: Kernel
+    X: Array
+    problems: Problems
 
 
 class Solutions(NamedTuple):
     table: Array
     reports: Report  # an entry per problem in each field
-    products: Array = None  # K b in the table's layout, if a chain had it in float64
+    products: Array = None  # K b in the table's layout, if the problems want it
 
 
-class _Job(NamedTuple):
-    gram: Gram
-    problems: Problems
-    limits: Limits
-
-
-class _Run(NamedTuple):
-    index: Array  # the problem under way
-    is_begun: Array
-    state: Any
-    workspace: Any  # kept only where problems follow one another
-    table: Array  # flattened; a chain has a second column, for K b
-    reports: Array  # a row per problem
-
-
-def solve(
-    solver: Solver,
-    kernel: Kernel,
-    X: Array,
-    problems: Problems,
-    valid: Array,
-    tight: Array,
-    progress: bool | None,
-) -> Solutions:
-    """Solve every problem on the Gram matrix of `X`; none unless `valid`. Call this inside `in_float64`.
+def solve(solver: Solver, family: Family, valid: Array, tight: Array, progress: bool | None) -> Solutions:
+    """Solve every problem of a family; none unless `valid`. Call this inside `in_float64`.
 
     `tight` says that the solutions will be differentiated.
     """
-    traced = is_traced(solver, kernel, X, problems, valid)
-    workers = 1 if traced else _count_workers(problems)
-    uses_float32 = solver.uses_float32(problems, workers * count_sharers())
-    job = _Job(
-        Gram.of(kernel, X, problems.largest, uses_float32), problems, solver.limits(problems.largest, tight)
+    count = family.problems.count
+    if not is_traced(solver, family, valid):
+        return _solve_known(solver, [family], count if valid else 0, tight, progress)[0]
+    plan, job, is_stored = _prepare(solver, family, tight, count_sharers())
+    # In lockstep an invalid member runs along with the others, so it must end at once.
+    limits = job.limits._replace(max_steps=jnp.where(valid, job.limits.max_steps, 0))
+    job = Job(_ready(job.gram, is_stored), job.problems, limits)
+    run = advance(
+        plan, job, blank_run(plan, job), highest(jnp.where(valid, count, 0).astype(np.int32)), np.inf
+    )[0]
+    return _solutions(family.problems, run.table, run.reports)
+
+
+def solve_together(solver: Solver, families: Sequence[Family]) -> list[Solutions]:
+    """`solve` for known families of one shape. Several advance in lockstep."""
+    return _solve_known(solver, families, families[0].problems.count, np.False_, False)
+
+
+def _solve_known(
+    solver: Solver, families: Sequence[Family], count: int, tight: Array, progress: bool | None
+) -> list[Solutions]:
+    problems, workers = families[0].problems, _count_workers(families[0])
+    sharers = workers * count_sharers() * len(families)
+    (plan, *_), jobs, (is_stored, *_) = zip(
+        *(_prepare(solver, family, tight, sharers) for family in families), strict=True
     )
-    method = solver.method(problems, job.gram, workers * count_sharers())
-    if traced:
-        job = job._replace(gram=job.gram.surveyed())
-        run = _advance(method, job, _blank_run(method, job), jnp.where(valid, problems.count, 0), np.inf)[0]
-        table, reports = run.table, run.reports
+    if len(families) > 1:
+        plan, job = plan._replace(stack=len(families)), _stack(is_stored, jobs)
     else:
-        job = jax.device_put(job)
+        job = placed(jobs[0], jobs[0].gram.mesh)
         # A small problem surveys its rows inside the one program, to save compiling a second.
-        job = job._replace(gram=job.gram.surveyed()) if uses_float32 else job
-        table, reports = _supervise(
-            method, job, problems.count if valid else 0, workers, Progress(progress, "fit")
-        )
+        if is_stored or job.gram.mesh or solver.uses_float32(problems, sharers):
+            job = job._replace(gram=_ready(job.gram, is_stored))
+    table, reports = _supervise(plan, job, problems, count, workers, Progress(progress, "fit"))
+    parts = zip(table, reports, strict=True) if plan.stack else [(table, reports)]
+    return [_solutions(problems, *part) for part in parts]
+
+
+def _prepare(solver: Solver, family: Family, tight: Array, sharers: int) -> tuple[Plan, Job, bool]:
+    """The plan and the job, and whether to store the Gram matrix."""
+    kernel, X, problems = family
+    gram = Gram.of(kernel, X, problems.largest, solver.uses_float32(problems, sharers))
+    method, budget = solver.method(problems, gram, sharers), solver.budget / sharers
+    height, width = method.tile
+    lane = 8 * (LANE_TILES * height * (width + gram.features) + LANE_VECTORS * method.size)
+    lanes = even_width(problems.count, min(choices().lanes / sharers, LANES_SHARE * budget / lane))
+    is_stored = width < method.size and gram.is_worth_storing(problems.largest, STORED_SHARE * budget)
+    return Plan(method, lanes), Job(gram, problems, solver.limits(problems.largest, tight)), is_stored
+
+
+def _ready(gram: Gram, is_stored: bool) -> Gram:
+    return gram.surveyed().stored() if is_stored else gram.surveyed()
+
+
+@program(static_argnums=0)
+def _stack(is_stored: bool, jobs: Sequence[Job]) -> Job:
+    job = jax.tree.map(lambda *leaves: jnp.stack(leaves), *jobs)
+    return job._replace(gram=jax.lax.map(lambda gram: _ready(gram, is_stored), job.gram))
+
+
+def _solutions(problems: Problems, table: Array, reports: Array) -> Solutions:
     coef, *products = (column.reshape(problems.table_shape) for column in table.T)
-    return Solutions(
-        coef, Report(*reports[: problems.count].T), *([] if not traced and uses_float32 else products)
-    )
+    return Solutions(coef, Report(*reports[: problems.count].T), *products)
 
 
-@program(static_argnums=0, donate_argnums=2)
-def _advance(method: Method, job: _Job, run: _Run, stop: Array, allowance: Array) -> tuple[_Run, Array]:
-    """Work on the problems before `stop` until `allowance` is spent. Also return what is left of it."""
-    gram = job.gram.surveyed()
-
-    def visit(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
-        run, allowance = carry
-        problem, cells = job.problems.build(run.index, method.size)
-        follows = job.problems.follows(run.index)
-        if not job.problems.is_chain:
-            workspace = method.workspace(gram, problem, None)
-        else:
-            workspace = when(
-                ~run.is_begun & ~follows, functools.partial(method.workspace, gram, problem), run.workspace
-            )
-
-        def begin(old: Any) -> Any:
-            last = None
-            if job.problems.is_chain:  # A problem that failed must not spoil the next.
-                last = jnp.where(
-                    follows & (old.verdict.status <= Status.IMPRECISE), method.solution(old)[0], 0
-                )
-            return method.init(
-                gram, problem, workspace, job.problems.start(run.index, problem, cells, last), old, follows
-            )
-
-        state = when(~run.is_begun, begin, run.state)
-        until = allowance + jnp.where(run.is_begun, state.work, 0)
-        state = lax.while_loop(
-            lambda state: state.verdict.running & (state.work <= until),
-            functools.partial(method.step, gram, problem, workspace, job.limits),
-            state,
-        )
-        coef, gradient = method.solution(state)
-        verdict, levels = state.verdict, problem.levels(coef, gradient)
-        gain, squared_norm = jnp.stack([problem.gain(coef), coef * (problem.linear - gradient)]).sum(axis=1)
-        report = Report(
-            status=verdict.status,
-            gap=verdict.gap,
-            objective=gain - squared_norm / 2,
-            steps=state.steps,
-            squared_norm=squared_norm,
-            rounding=verdict.rounding * gram.hidden_noise,
-            careful=gram.careful,
-            level=levels[0],
-            last_level=levels[-1],
-        )
-        run = _Run(
-            index=run.index + ~verdict.running,
-            is_begun=verdict.running,
-            state=state,
-            workspace=workspace if job.problems.is_chain else None,
-            table=put(
-                run.table, cells, jnp.stack([coef, problem.linear - gradient][: run.table.shape[1]], axis=1)
-            ),
-            reports=paste(run.reports, jnp.stack(report)[None], run.index),
-        )
-        return run, until - state.work
-
-    end = lax.while_loop(lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance))
-    # A weakly typed result would compile the program again when it is passed back in.
-    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), end)
-
-
-@jax.jit(static_argnums=0)
-def _state_like(method: Method, job: _Job) -> Any:
-    gram = job.gram.surveyed()
-    problem, _ = job.problems.build(np.int32(0), method.size)
-    workspace = method.workspace(gram, problem, None)
-    state = method.init(gram, problem, workspace, problem.linear, None, None)
-    return state, workspace if job.problems.is_chain else None
-
-
-def _blank_run(method: Method, job: _Job) -> _Run:
-    def zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
-        return (jnp if is_traced(job) or math.prod(shape) > HOST_ZEROS else np).zeros(shape, dtype)
-
-    # Clearing a large buffer can take as long as filling it, so take over this thread's last if it fits.
-    like = _state_like.eval_shape(method, job)
-    spare = None if is_traced(job) else spares().pop("run", None)
-    state, workspace = (
-        spare[1]
-        if spare and spare[0] == _outline(like)
-        else jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), like)
-    )
-    return _Run(
-        index=np.int32(0),
-        is_begun=np.False_,
-        state=state,
-        workspace=workspace,
-        table=zeros((math.prod(job.problems.table_shape), 1 + job.problems.is_chain)),
-        reports=zeros((job.problems.room, len(Report._fields))),
-    )
-
-
-def _outline(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
-
-
-def _count_workers(problems: Problems) -> int:
-    separate = problems.count // problems.run
-    return 1 if separate * problems.largest < THREADED_VARIABLES else min(count_threads(), separate)
+def _count_workers(family: Family) -> int:
+    separate = family.problems.count // family.problems.run
+    if mesh_of(family.X) or separate * family.problems.largest < THREADED_VARIABLES:
+        return 1
+    return min(count_threads(), separate)
 
 
 def _supervise(
-    method: Method, job: _Job, count: int, workers: int, progress: Progress
+    plan: Plan, job: Job, problems: Problems, count: int, workers: int, progress: Progress
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run `_advance` over `count` problems in `workers` threads. Return the table and reports."""
-    tol, together = float(np.asarray(job.limits.goal)), job.problems.run
+    """Run `advance` over `count` problems in `workers` threads. Return the table and reports."""
+    tol, together, mesh = float(np.asarray(job.limits.goal).min()), problems.run, job.gram.mesh
     batch = max(count, 1) if workers == 1 else max(1, count // together // (BATCHES * workers)) * together
-    starts, done = iter(range(0, count, batch)), [0.0] * workers
+    starts, done, first = iter(range(0, count, batch)), [0.0] * workers, FIRST_STRETCH * choices().pace
 
     def work(worker: int) -> tuple[np.ndarray, np.ndarray]:
         with float64_scope():
-            run, allowance, solved = _blank_run(method, job), FIRST_STRETCH, 0
+            run, allowance, solved = blank_run(plan, job), first, 0
+            run = placed(run, mesh) if mesh else run
             index = stop = 0
             while True:
                 heed_stop()
                 if index == stop:
                     if (index := next(starts, count)) == count:
-                        spares()["run"] = _outline((run.state, run.workspace)), (run.state, run.workspace)
+                        retire(run)
                         return np.asarray(run.table), np.asarray(run.reports)
                     stop = min(index + batch, count)
                 began = time.monotonic()
-                run, left = _advance(
-                    method, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance)
+                run, left = advance(
+                    plan, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance)
                 )
                 reached = int(np.asarray(run.index))
                 solved, index = solved + reached - index, reached
-                pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)
-                allowance = max(min(pace * STRETCH_SECONDS, 4 * allowance), FIRST_STRETCH / 16)
-                done[worker] = solved + (_closeness(run.state.verdict.gap, tol) if index < stop else 0)
+                # Hosts that share a program must pause at the same places, so they cannot go by their clocks.
+                if not (mesh and mesh.is_multi_process):
+                    pace = (allowance - float(np.asarray(left))) / max(time.monotonic() - began, 1e-6)
+                    allowance = max(min(pace * STRETCH_SECONDS, 4 * allowance), FIRST_STRETCH / 16)
+                under_way = min(plan.lanes, stop - index)
+                done[worker] = solved + (under_way and under_way * _closeness(run.state.verdict.gap, tol))
                 progress.update(sum(done) / count)
 
     with progress:
@@ -252,5 +173,5 @@ def _supervise(
 
 def _closeness(gap: Array, tol: float) -> float:
     """A guess at the share of a problem that is done: the gap falls about geometrically, from 2."""
-    gap = min(max(float(np.asarray(gap)), tol), 2.0)
+    gap = min(max(float(np.asarray(gap).max()), tol), 2.0)
     return math.log(2 / gap) / math.log(2 / tol) if gap > tol else 1.0

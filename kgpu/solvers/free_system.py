@@ -73,11 +73,11 @@ class FreeSystem(NamedTuple):
     def restore_order(self, vector: Array) -> Array:
         return scatter_rows(len(vector), self.order, vector)
 
-    def solve(self, gram: Gram, right: Array, memory_mb: float) -> Array:
+    def solve(self, gram: Gram, right: Array, budget: float) -> Array:
         """u, for r = `right`. It is linear in that, and can be transposed and differentiated."""
 
         def solve(_: object, right: Array) -> Array:
-            return self._conjugate_gradients(gram, right, memory_mb)
+            return self._conjugate_gradients(gram, right, budget)
 
         multiply = lambda vector: self._multiply(gram, vector, self.is_unknown)  # noqa: E731
         return self._lift(lax.custom_linear_solve(multiply, self._lower(right), solve, symmetric=True))
@@ -111,11 +111,11 @@ class FreeSystem(NamedTuple):
         K = K[:width] - left @ K[width:]
         return jnp.where(left_counts[:, None] & right_counts, K[:, :width] - K[:, width:] @ right.T, 0)
 
-    def _factor(self, gram: Gram, memory_mb: float) -> tuple[Factor, Array]:
+    def _factor(self, gram: Gram, budget: float) -> tuple[Factor, Array]:
         """The factor of the leading variables, and the ridge."""
         size = len(self.rows)
         width = min(size, WIDTH)
-        room = min(size, max(USUAL_ROOM, size // 4), math.isqrt(int(memory_mb * 2**20) // 4))
+        room = min(size, max(USUAL_ROOM, size // 4), math.isqrt(int(budget) // 4))
         empty = Factor.empty(max(room // width, 1), width, steps_to_cover(self.count, width))
         noise, reach = (
             jnp.where(jnp.arange(size) < self.count, part, 0).max() for part in gram.errors(self.rows)
@@ -137,8 +137,8 @@ class FreeSystem(NamedTuple):
 
         return lax.while_loop(is_due, attempt, (empty, np.int32(0)))[0], ridge
 
-    def _conjugate_gradients(self, gram: Gram, right: Array, memory_mb: float) -> Array:
-        factor, ridge = self._factor(gram, memory_mb)
+    def _conjugate_gradients(self, gram: Gram, right: Array, budget: float) -> Array:
+        factor, ridge = self._factor(gram, budget)
         is_factored = jnp.arange(len(right)) < factor.count * factor.width
         sweeps = jnp.where(self.count > factor.count * factor.width, 3, 1)
         scale, zeros = jnp.abs(right).max() + 1e-300, jnp.zeros_like(right)

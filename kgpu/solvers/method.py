@@ -8,9 +8,10 @@ import numpy as np
 
 from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.devices import budget_of
 from kgpu.core.loops import argmax, pick
 from kgpu.core.pytree import replace
-from kgpu.gram.operator import Gram
+from kgpu.gram.operator import Gram, Tile
 from kgpu.solvers.problem import DualProblem, Limits, Problems
 
 # A derivative jumps when a variable meets or leaves a bound, so it needs to know which are free. A looser
@@ -26,6 +27,11 @@ class Method(abc.ABC):
     """
 
     size: int  # variables, padding included
+
+    @property
+    def tile(self) -> Tile:
+        """The largest piece of the Gram matrix that it holds."""
+        return Tile(self.size, self.size)
 
     def workspace(self, gram: Gram, problem: DualProblem, old: Any) -> Any:
         """What depends only on the problem's rows. It may reuse the buffers of `old`, a spent one or None."""
@@ -48,6 +54,10 @@ class Method(abc.ABC):
         """The coefficients and gradient, in the problem's order."""
         return state.coef, state.gradient
 
+    def blur(self, state: Any) -> Array:
+        """The estimated error of that gradient, beyond float64's."""
+        return np.float64(0)
+
 
 def along_ray(start: Array, coef: Array, *linear_in_it: Array) -> tuple[Array, ...]:
     """The multiple of an old solution that is nearest `start`, and the same multiple of what is linear in it.
@@ -67,7 +77,12 @@ class Solver(abc.ABC):
 
     tol: Any
     max_steps: Any
-    memory_mb: float
+    memory_mb: float | None
+
+    @property
+    def budget(self) -> float:
+        """`memory_mb` in bytes."""
+        return budget_of(self.memory_mb)
 
     @abc.abstractmethod
     def default_steps(self, variables: int) -> int:
@@ -79,11 +94,12 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
-        """The algorithm for these problems, when `workers` threads share the machine."""
+        """The algorithm for these problems, when `workers` such runs share the device."""
 
     def resolve(self, checks: Checks) -> Self:
         """This solver with its numbers checked."""
-        Checks().number("memory_mb", self.memory_mb, sign="positive")
+        if self.memory_mb is not None:
+            Checks().number("memory_mb", self.memory_mb, sign="positive")
         steps = self.max_steps
         if steps is not None:
             steps = checks.number("max_steps", steps, sign="non-negative", infinite=True)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, ceil_div, size_class
+from kgpu.core.devices import choices
 from kgpu.core.loops import cut, fused, paste, pick, steps_to_cover
 from kgpu.core.pytree import pytree
 from kgpu.gram.operator import Columns, Gram, Tile
@@ -19,9 +20,9 @@ from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import DualProblem, Limits, Problems, Verdict
 from kgpu.solvers.status import Status
 
-# Rows in a block, and the shape of a tile of the product. Few rows of a block change, so it is narrow.
+# Rows in a block, and the columns of a tile of the product. Few rows of a block change, so it is narrow.
 BLOCK = 128
-TILE = Tile(1024, 16)
+WIDTH = 16
 
 
 @pytree
@@ -31,7 +32,7 @@ class Cycling(Solver):
     max_steps: Any
     tol: Any = 1e-12  # Signs are all that count, so predictions keep every digit.
 
-    memory_mb = 512.0
+    memory_mb = None
 
     def default_steps(self, variables: int) -> int:
         return 1
@@ -40,8 +41,8 @@ class Cycling(Solver):
         return False
 
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
-        size = size_class(problems.largest)
-        unit = 1 if size <= BLOCK else BLOCK if size <= TILE.height else TILE.height
+        size, height = size_class(problems.largest), choices().tile[0]
+        unit = 1 if size <= BLOCK else BLOCK if size <= height else height
         return Perceptron(ceil_div(size, unit) * unit)
 
 
@@ -67,6 +68,10 @@ class _Pass(NamedTuple):
 class Perceptron(Method):
     size: int
 
+    @property
+    def tile(self) -> Tile:
+        return Tile(min(choices().tile[0], self.size), WIDTH)
+
     def init(
         self,
         gram: Gram,
@@ -89,7 +94,7 @@ class Perceptron(Method):
         )
 
     def step(self, gram: Gram, problem: DualProblem, workspace: None, limits: Limits, state: State) -> State:
-        width, tile = min(BLOCK, self.size), Tile(min(TILE.height, self.size), TILE.width)
+        width, tile = min(BLOCK, self.size), self.tile
         span = np.int32(0), steps_to_cover(problem.count, tile.height)
         gradient = gram.subtract_product(state.gradient, problem.rows, span, state.owed, tile, gram.careful)
 

@@ -132,14 +132,16 @@ class DualProblem:
         """For each variable, its group's entry of `values`."""
         return jnp.where(self.group == 0, values[0], values[1]) if self.sums == 2 else values[0]
 
-    def pulls(self, coef: Array, gradient: Array) -> Array:
-        """Rows: by group, the gradient where a variable can rise; then its negative where one can fall."""
+    def each_pull(self, coef: Array, gradient: Array) -> list[Array]:
+        """By group, the gradient where a variable can rise; then its negative where one can fall."""
         rise, fall = self.slopes(coef, gradient)
-        rise, fall = (
-            jnp.where(coef < self.upper, rise, -jnp.inf),
-            jnp.where(coef > self.lower, -fall, -jnp.inf),
-        )
-        return jnp.concatenate([self.by_group(rise, -jnp.inf), self.by_group(fall, -jnp.inf)])
+        pulls = [jnp.where(coef < self.upper, rise, -jnp.inf), jnp.where(coef > self.lower, -fall, -jnp.inf)]
+        if self.sums < 2:
+            return pulls
+        return [jnp.where(self.group == group, pull, -jnp.inf) for pull in pulls for group in range(2)]
+
+    def pulls(self, coef: Array, gradient: Array) -> Array:
+        return jnp.stack(self.each_pull(coef, gradient))
 
     def extremes_of(self, strongest: Array) -> Extremes:
         """The extremes, from the maximum of each row of `pulls`."""
@@ -171,6 +173,8 @@ class Problems(abc.ABC):
 
     # Whether runs of problems have the same rows, and so share kernel values.
     is_chain: ClassVar[bool] = False
+    # Whether K b is wanted too, in a table like that of the coefficients.
+    wants_products: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

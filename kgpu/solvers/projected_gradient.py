@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, ceil_div, size_class
+from kgpu.core.devices import choices
 from kgpu.core.loops import steps_to_cover
 from kgpu.core.pytree import pytree, static
 from kgpu.gram.operator import Columns, Gram, Tile, stored_product
@@ -22,7 +23,6 @@ RELAXATION = 0.97
 BURST = 64
 # Kernel values (as `Gram.cost` weighs them) in a burst: about a tenth of a second on a CPU.
 BURST_WORK = 3e8
-TILE = Tile(512, 128)
 
 
 @pytree
@@ -32,12 +32,13 @@ class ProjectedGradient(Solver):
     Attributes:
         tol: the gap at which to stop, as in LIBSVM.
         max_steps: the most iterations for each two-class problem. None allows 500,000.
-        memory_mb: the Gram matrix is stored if it fits in this, and recomputed in tiles if not.
+        memory_mb: the Gram matrix is stored if it fits in this, and recomputed in tiles if not. None is
+            as for `SMO`.
     """
 
     tol: Any = 1e-3
     max_steps: Any = None
-    memory_mb: float = static(default=512)
+    memory_mb: float | None = static(default=None)
 
     def default_steps(self, variables: int) -> int:
         return 500_000
@@ -48,8 +49,11 @@ class ProjectedGradient(Solver):
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
         size = size_class(problems.largest)
         # The matrix, and as much again while it is computed.
-        is_stored = 2 * 8 * size**2 * workers <= self.memory_mb * 2**20
-        return Accelerated(size if is_stored else ceil_div(size, TILE.height) * TILE.height, is_stored)
+        is_stored = 2 * 8 * size**2 * workers <= self.budget
+        if is_stored:
+            return Accelerated(size, Tile(size, size))
+        tile = Tile.within(size, gram, self.budget / workers)
+        return Accelerated(ceil_div(size, tile.height) * tile.height, tile)
 
 
 class State(NamedTuple):
@@ -70,11 +74,19 @@ class State(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Accelerated(Method):
     size: int
-    is_stored: bool
+    piece: Tile
+
+    @property
+    def tile(self) -> Tile:
+        return self.piece
+
+    @property
+    def is_stored(self) -> bool:
+        return self.tile.width == self.size
 
     def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
         """The Gram matrix if it is stored; otherwise its first corner, which shows its scale."""
-        return gram.block(problem.rows if self.is_stored else problem.rows[: TILE.width], gram.careful)
+        return gram.block(problem.rows if self.is_stored else problem.rows[: self.tile.width], gram.careful)
 
     def init(
         self,
@@ -115,7 +127,9 @@ class Accelerated(Method):
             limits,
         )
         each = self.size * (self.size * (1 if self.is_stored else 2 * gram.cost) + 100.0)
-        end = jnp.minimum(state.steps + int(np.clip(BURST_WORK / each, 4, BURST)), limits.max_steps)
+        end = jnp.minimum(
+            state.steps + int(np.clip(BURST_WORK * choices().pace / each, 4, BURST)), limits.max_steps
+        )
 
         def is_due(state: State) -> Array:
             return (
@@ -168,5 +182,7 @@ class Accelerated(Method):
         if self.is_stored:
             return stored_product(workspace, vector)
         columns = Columns.of(problem.rows, -vector)
-        span = (np.int32(0), steps_to_cover(problem.count, TILE.height))
-        return gram.subtract_product(jnp.zeros(self.size), problem.rows, span, columns, TILE, gram.careful)
+        span = (np.int32(0), steps_to_cover(problem.count, self.tile.height))
+        return gram.subtract_product(
+            jnp.zeros(self.size), problem.rows, span, columns, self.tile, gram.careful
+        )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from kgpu.core.arrays import ceil_div, size_class
+from kgpu.core.devices import choices
 from kgpu.core.pytree import pytree, static
 from kgpu.core.threads import count_cores
 from kgpu.gram.operator import Gram, Tile
@@ -33,12 +34,15 @@ class SMO(Solver):
         tol: the gap at which to stop, as in LIBSVM.
         max_steps: the most pair steps for each two-class problem. None allows 100,000 per row, but at
             least 20 million and at most 2 billion.
-        memory_mb: the most memory, in MiB, to spend on cached rows of the Gram matrix.
+        memory_mb: the most memory, in MiB, to spend on kernel values. None is 512 on a CPU, and a third of
+            what JAX has on a GPU.
+        pallas: on an NVIDIA GPU, take each round's pair steps in one Pallas kernel. See the devices page.
     """
 
     tol: Any = 1e-3
     max_steps: Any = None
-    memory_mb: float = static(default=512)
+    memory_mb: float | None = static(default=None)
+    pallas: bool = static(default=False)
 
     def default_steps(self, variables: int) -> int:
         return min(max(100_000 * variables, 20_000_000), 2_000_000_000)
@@ -48,26 +52,26 @@ class SMO(Solver):
 
     def _stores(self, problems: Problems, workers: int) -> bool:
         """Whether to store the whole Gram matrix: only a chain repays that."""
-        return problems.is_chain and 8 * (problems.largest + 1) ** 2 * workers <= min(
-            self.memory_mb * 2**20, 2**33
-        )
+        return problems.is_chain and 8 * (problems.largest + 1) ** 2 * workers <= min(self.budget, 2**33)
 
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
         size = size_class(problems.largest + 1)  # Pair steps may need a spare variable.
         if size <= WHOLE_LIMIT:
-            return WholeBlock(size)
-        if self._stores(problems, workers):
+            return WholeBlock(size, self.pallas)
+        if self._stores(problems, workers) and not gram.mesh:
             return Stored(size)
+        if choices().lanes > 1:
+            block, tile = 256 if size <= 2048 else 512, Tile.within(size, gram, self.budget / workers)
         # XLA spreads a large tile over the cores, which only gets in the way when each has its own problem.
-        if workers > 1 and 2 * workers > count_cores():
+        elif workers > 1 and 2 * workers > count_cores():
             block, tile = (128, Tile(256, 64)) if size <= 2048 else (256, Tile(512, 64))
         else:
-            block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(1024, 128))
+            block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(*choices().tile))
         size, entries = ceil_div(size, tile.height) * tile.height, 0
 
-        if gram.cost >= CACHE_COST:
+        if gram.cost >= CACHE_COST and not (choices().stores_whole or gram.mesh):
             worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.room / workers
-            budget = self.memory_mb * 2**20 / np.dtype(gram.cached_type).itemsize / workers
+            budget = self.budget / np.dtype(gram.cached_type).itemsize / workers
             entries = int(min(max(worthwhile, CACHE_FLOOR), size * (size + 2 * block), budget))
         cached = entries // tile.height
-        return WorkingSet(Shapes(size, block, tile, cached if cached >= 2 * block else 0))
+        return WorkingSet(Shapes(size, block, tile, cached if cached >= 2 * block else 0, self.pallas))

@@ -17,7 +17,7 @@ from kgpu.gram.cache import READ_COST, subtract_rows
 from kgpu.gram.operator import Columns, Gram
 from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
-from kgpu.solvers.pairs import STEP_COST, pair_steps
+from kgpu.solvers.pairs import pair_steps, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
 
 # Variables in the working set. Gathering their block costs the square of it, and a round a fixed sum more.
@@ -101,7 +101,13 @@ class Stored(Method):
                 gap > verdict.aim, jnp.minimum(ROUND_STEPS * BLOCK, limits.max_steps - state.steps), 0
             )
             after, steps = pair_steps(
-                block, part, before, gradient, jnp.maximum(verdict.aim, ROUND_REDUCTION * gap), limit
+                block,
+                part,
+                before,
+                gradient,
+                jnp.maximum(verdict.aim, ROUND_REDUCTION * gap),
+                limit,
+                pallas=False,
             )
             moved = after != before
             (moved_first, free_first), (count, _) = jax.vmap(to_front)(
@@ -114,7 +120,7 @@ class Stored(Method):
                     Columns(take(chosen, moved_first), take(after - before, moved_first), count),
                 ),
                 steps=state.steps + steps,
-                work=state.work + STEP_COST * BLOCK * steps + (READ_COST * HEIGHT) * count * tiles,
+                work=state.work + step_cost(BLOCK) * steps + (READ_COST * HEIGHT) * count * tiles,
                 kept=take(chosen, free_first[: BLOCK // 2]),
                 squared_radius=jnp.maximum(state.squared_radius, squared_radius(block)),
             )

@@ -9,7 +9,7 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.gram.operator import Gram
 from kgpu.solvers.method import Method
-from kgpu.solvers.pairs import STEP_COST, pair_steps
+from kgpu.solvers.pairs import pair_steps, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
 
 # Pair steps per variable between two recomputations of the gradient, each of which costs about one.
@@ -29,6 +29,7 @@ class WholeBlock(Method):
     """LIBSVM's algorithm, less the cache and the shrinking that a small problem has no use for."""
 
     size: int
+    pallas: bool
 
     def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
         return gram.block(problem.rows, gram.careful)
@@ -50,7 +51,5 @@ class WholeBlock(Method):
         errors, radius = gram.errors(problem.rows), squared_radius(workspace)
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
         limit = jnp.where(verdict.running, jnp.minimum(BURST * self.size, limits.max_steps - state.steps), 0)
-        coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit)
-        return State(
-            coef, gradient, verdict, state.steps + steps, state.work + steps * (STEP_COST * self.size)
-        )
+        coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit, self.pallas)
+        return State(coef, gradient, verdict, state.steps + steps, state.work + steps * step_cost(self.size))

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from kgpu.core.arrays import Array
+from kgpu.core.devices import choices
+from kgpu.core.lockstep import highest
 from kgpu.core.loops import take, when
 from kgpu.gram.cache import RowCache
-from kgpu.gram.operator import Columns, Gram
+from kgpu.gram.operator import Columns, Gram, Tile
 from kgpu.solvers.method import Method, along_ray
-from kgpu.solvers.problem import DualProblem, Limits, Verdict
+from kgpu.solvers.problem import SAFETY, DualProblem, Limits, Verdict
 from kgpu.solvers.working_set.review import catch_up, review
 from kgpu.solvers.working_set.rounds import take_round
 from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Tally
@@ -27,6 +29,10 @@ class WorkingSet(Method):
     @property
     def size(self) -> int:  # type: ignore[override]
         return self.shapes.size
+
+    @property
+    def tile(self) -> Tile:
+        return self.shapes.tile
 
     def init(
         self,
@@ -86,17 +92,24 @@ class WorkingSet(Method):
 
     def step(self, gram: Gram, problem: DualProblem, workspace: None, limits: Limits, state: State) -> State:
         for stage, action in (Stage.REVIEW, review), (Stage.ROUND, take_round), (Stage.CATCH_UP, catch_up):
-            is_due = (state.stage == stage) & (state.debt.first >= state.debt.last) & state.verdict.running
+            # In lockstep, all wait for the one that is furthest behind, so that they pay at the same times.
+            is_behind = (state.stage < stage) | (state.debt.first < state.debt.last)
+            is_due = (
+                (state.stage == stage) & state.verdict.running & ~highest(is_behind & state.verdict.running)
+            )
             state = when(is_due, functools.partial(action, self.shapes, gram, limits), state)
         return self._pay(gram, state)
 
     def solution(self, state: State) -> tuple[Array, Array]:
         return take((state.coef, state.gradient), state.epoch.positions)
 
+    def blur(self, state: State) -> Array:
+        return state.epoch.doubt.max() / SAFETY
+
     def _pay(self, gram: Gram, state: State) -> State:
         debt, tile = state.debt, self.shapes.tile
         per_tile = jnp.maximum(debt.change.length, tile.width) * (gram.cost * tile.height)
-        end = jnp.minimum(debt.last, debt.first + 1 + (PAYMENT / per_tile).astype(jnp.int32))
+        end = jnp.minimum(debt.last, debt.first + 1 + (PAYMENT * choices().pace / per_tile).astype(jnp.int32))
         rows, span = state.epoch.problem.rows, (debt.first, end)
         gradient = gram.subtract_product(state.gradient, rows, span, debt.change, tile, debt.precision)
         work = state.work + per_tile * (end - debt.first)

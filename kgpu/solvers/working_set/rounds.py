@@ -9,7 +9,7 @@ from kgpu.core.loops import paste, put, take, to_front
 from kgpu.gram.cache import READ_COST
 from kgpu.gram.operator import Columns, Gram
 from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
-from kgpu.solvers.pairs import STEP_COST, pair_steps
+from kgpu.solvers.pairs import pair_steps, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
 
@@ -39,7 +39,9 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
 
     block = gram.block(part.rows, epoch.precision)
     limit = jnp.minimum(ROUND_STEPS * shapes.block, limits.max_steps - state.steps)
-    after, steps = pair_steps(block, part, before, gradient, jnp.maximum(aim, ROUND_REDUCTION * gap), limit)
+    after, steps = pair_steps(
+        block, part, before, gradient, jnp.maximum(aim, ROUND_REDUCTION * gap), limit, shapes.pallas
+    )
 
     change, owed = after - before, state.debt.change
     moved = change != 0
@@ -57,7 +59,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         state = state._replace(gradient=updated, cache=cache)
         per_row = jnp.where(is_cached, READ_COST * count + gram.cost * needed, per_row)
 
-    stepping = shapes.block * (gram.cost * shapes.block + STEP_COST * steps)
+    stepping = gram.cost * shapes.block**2 + step_cost(shapes.block) * steps
     updating = per_row * epoch.tiles * shapes.tile.height
     travel = tally.squared_travel + ((change * noise) ** 2).sum()
     tally = Tally(tally.rounds + 1, tally.work + stepping + updating, travel)

@@ -18,6 +18,7 @@ class Shapes(NamedTuple):
     block: int  # variables in the working set
     tile: Tile
     cached: int  # pieces of rows, each a tile high, that the cache holds; 0 for no cache
+    pallas: bool
 
     def tiles_for(self, variables: Array) -> Array:
         return steps_to_cover(variables, self.tile.height)

@@ -1,0 +1,51 @@
+"""Keeping the members of a batch in step.
+
+Under `vmap`, a branch on a batched value runs every side, and a loop on one copies its state at each turn.
+So members that advance together agree on such values first.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, ceil_div
+from kgpu.core.devices import budget_of, choices
+from kgpu.core.threads import count_sharers, sharing
+
+# A member of a user's batch is taken to need this many times the bytes of its inputs, at the least.
+MEMBER_COPIES = 8
+
+
+def highest(value: Array) -> Array:
+    """The greatest of an integer, flag or constant over every `vmap` around this call."""
+    return _highest(jnp.asarray(value)) if choices().lanes > 1 else value
+
+
+@jax.custom_batching.custom_vmap
+def _highest(value: Array) -> Array:
+    return value
+
+
+@_highest.def_vmap
+def _(size: int, batched: Sequence[bool], value: Array) -> tuple[Array, bool]:
+    return _highest(value.max(axis=0) if batched[0] else value), False
+
+
+def even_width(count: int, most: float) -> int:
+    """The least width that covers `count` members in as few batches as `most` at a time would."""
+    return ceil_div(count, ceil_div(count, max(1, int(min(most, count)))))
+
+
+def in_lockstep(function: Callable[[Tree], Tree], members: Tree, member_bytes: float) -> Tree:
+    """`vmap(function)(members)`, on as many at a time as the device and its memory allow."""
+    count = len(jax.tree.leaves(members)[0])
+    room = min(choices().lanes, budget_of(None) / (MEMBER_COPIES * member_bytes))
+    width = even_width(count, room / count_sharers())
+    # The last batch is filled up with repeats, so that one piece of code serves all.
+    index = np.minimum(np.arange(ceil_div(count, width) * width), count - 1).reshape(-1, width)
+    with sharing(width):
+        results = lax.map(jax.vmap(function), jax.tree.map(lambda leaf: leaf[index], members))
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], results)

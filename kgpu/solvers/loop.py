@@ -1,0 +1,213 @@
+"""The one compiled loop that runs a method over a family of problems, singly or in lockstep."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.compile import program
+from kgpu.core.devices import choices
+from kgpu.core.lockstep import highest
+from kgpu.core.loops import put, when
+from kgpu.core.placement import replicated
+from kgpu.core.threads import spares
+from kgpu.gram.operator import Gram
+from kgpu.solvers.method import Method
+from kgpu.solvers.problem import Limits, Problems
+from kgpu.solvers.status import Status
+
+# Larger arrays of zeros are made on the device, which costs a compilation but no copy.
+HOST_ZEROS = 1 << 20
+
+
+class Report(NamedTuple):
+    """The numbers that a problem ends with. The loop keeps them as one row of floats."""
+
+    status: Array
+    gap: Array
+    objective: Array
+    steps: Array
+    squared_norm: Array  # b'Kb
+    rounding: Array  # the estimated error of a decision value, in units of eps
+    blur: Array  # the estimated error of the solver's own K b
+    careful: Array  # the `Precision` that float64 answers need
+    level: Array  # the multiplier of the first fixed sum
+    last_level: Array  # that of the second, if there is one
+
+
+class Plan(NamedTuple):
+    """What is static about a run."""
+
+    method: Method
+    lanes: int = 1  # problems of a family that advance together
+    stack: int = 0  # if not 0, so many jobs do, and each array of the job and the run has an axis for them
+
+
+class Job(NamedTuple):
+    gram: Gram
+    problems: Problems
+    limits: Limits
+
+
+class Run(NamedTuple):
+    index: Array  # the problem under way; in lockstep, the first
+    is_begun: Array
+    state: Any
+    workspace: Any  # kept only where problems follow one another
+    table: Array  # flattened, with a second column for K b if the problems want it
+    reports: Array  # a row per problem
+
+
+_STACKED = Run(None, None, 0, 0, 0, 0)
+
+
+@program(static_argnums=0, donate_argnums=2)
+def advance(plan: Plan, job: Job, run: Run, stop: Array, allowance: Array) -> tuple[Run, Array]:
+    """Work on the problems before `stop` until `allowance` is spent. Also return what is left of it."""
+
+    def alone(job: Job, run: Run) -> tuple[Run, Array]:
+        visit = functools.partial(_visit, plan, job._replace(gram=job.gram.surveyed()), stop)
+        return lax.while_loop(
+            lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance)
+        )
+
+    end = (jax.vmap(alone, (0, _STACKED), (_STACKED, None)) if plan.stack else alone)(job, run)
+    # A weakly typed result would compile the program again when it is passed back in.
+    return replicated(
+        jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), end), job.gram.mesh
+    )
+
+
+class _Turn(NamedTuple):
+    """What attending to one problem gives."""
+
+    state: Any
+    workspace: Any
+    cells: Array
+    values: Array
+    report: Array
+    is_running: Array
+    allowance: Array
+
+
+def _visit(plan: Plan, job: Job, stop: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+    run, allowance = carry
+    attend, index = functools.partial(_attend, plan.method, job, run.is_begun, allowance), run.index
+    if plan.lanes > 1:  # Spare lanes repeat the last problem.
+        index = jnp.minimum(index + jnp.arange(plan.lanes, dtype=jnp.int32), stop - 1)
+        attend = jax.vmap(attend, out_axes=_Turn(0, 0, 0, 0, 0, None, None))
+    turn = attend(index, run.state, run.workspace)
+    return Run(
+        index=jnp.where(turn.is_running, run.index, jnp.minimum(run.index + plan.lanes, stop)),
+        is_begun=turn.is_running,
+        state=turn.state,
+        workspace=turn.workspace,
+        table=put(run.table, turn.cells, turn.values),
+        reports=put(run.reports, index, turn.report),
+    ), turn.allowance
+
+
+def _attend(
+    method: Method, job: Job, is_begun: Array, allowance: Array, index: Array, state: Any, workspace: Any
+) -> _Turn:
+    gram, problems = job.gram, job.problems
+    (problem, cells), follows = problems.build(index, method.size), problems.follows(index)
+    if problems.is_chain:
+        workspace = when(~is_begun & ~follows, functools.partial(method.workspace, gram, problem), workspace)
+    else:
+        workspace = method.workspace(gram, problem, None)
+
+    def begin(old: Any) -> Any:
+        last = None
+        if problems.is_chain:  # A problem that failed must not spoil the next.
+            last = jnp.where(follows & (old.verdict.status <= Status.IMPRECISE), method.solution(old)[0], 0)
+        return method.init(
+            gram, problem, workspace, problems.start(index, problem, cells, last), old, follows
+        )
+
+    state = when(~is_begun, begin, state)
+
+    def step(state: Any) -> Any:
+        new = method.step(gram, problem, workspace, job.limits, state)
+        if choices().lanes == 1:
+            return new
+        return jax.tree.map(functools.partial(jnp.where, state.verdict.running), new, state)
+
+    until = allowance + jnp.where(is_begun, state.work, 0)
+    state = lax.while_loop(
+        lambda state: highest(state.verdict.running) & ~highest(state.work > until), step, state
+    )
+    coef, gradient = method.solution(state)
+    verdict, levels = state.verdict, problem.levels(coef, gradient)
+    gain, squared_norm = jnp.stack([problem.gain(coef), coef * (problem.linear - gradient)]).sum(axis=1)
+    report = Report(
+        status=verdict.status,
+        gap=verdict.gap,
+        objective=gain - squared_norm / 2,
+        steps=state.steps,
+        squared_norm=squared_norm,
+        rounding=verdict.rounding * gram.hidden_noise,
+        blur=method.blur(state),
+        careful=gram.careful,
+        level=levels[0],
+        last_level=levels[-1],
+    )
+    return _Turn(
+        state=state,
+        workspace=workspace if problems.is_chain else None,
+        cells=cells,
+        values=jnp.stack([coef, problem.linear - gradient][: 1 + problems.wants_products], axis=1),
+        report=jnp.stack(report),
+        is_running=highest(verdict.running),
+        allowance=-highest(state.work - until),
+    )
+
+
+@jax.jit(static_argnums=0)
+def _run_like(plan: Plan, job: Job) -> Run:
+    method, problems = plan.method, job.problems
+    job = jax.tree.map(lambda leaf: leaf[0], job) if plan.stack else job
+    gram = job.gram.surveyed()
+    problem, _ = job.problems.build(np.int32(0), method.size)
+    workspace = method.workspace(gram, problem, None)
+    state = method.init(gram, problem, workspace, problem.linear, None, None)
+    state = _stacked(state, plan.lanes if plan.lanes > 1 else 0)
+    workspace = workspace if problems.is_chain else None
+    table = jnp.zeros((math.prod(job.problems.table_shape), 1 + problems.wants_products))
+    parts = state, workspace, table, jnp.zeros((job.problems.room, len(Report._fields)))
+    return Run(np.int32(0), np.False_, *_stacked(parts, plan.stack))
+
+
+def _stacked(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda leaf: lax.broadcast(leaf, (count,)), tree) if count else tree
+
+
+def blank_run(plan: Plan, job: Job) -> Run:
+    """A run that has not begun."""
+    like, traced = _run_like.eval_shape(plan, job), is_traced(job)
+
+    def zeros(leaf: Any) -> Array:
+        return (jnp if traced or leaf.size > HOST_ZEROS else np).zeros(leaf.shape, leaf.dtype)
+
+    # Clearing a large buffer can take as long as filling it, so take over this thread's last if it fits.
+    spare = None if traced else spares().pop("run", None)
+    if spare is None or _outline(spare) != _outline((like.state, like.workspace)):
+        return jax.tree.map(zeros, like)
+    return jax.tree.map(zeros, like._replace(state=None, workspace=None))._replace(
+        state=spare[0], workspace=spare[1]
+    )
+
+
+def retire(run: Run) -> None:
+    """Leave a finished run's buffers for this thread's next."""
+    spares()["run"] = run.state, run.workspace
+
+
+def _outline(tree: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
