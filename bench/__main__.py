@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import device, grid, guide, models, speed, startup, sweeps, transforms, tuning
+from bench import breadth, device, grid, guide, models, speed, startup, sweeps, transforms, tuning
 from bench.cases import CASES, GENERATED, GROUPS
 
 PEERS = {"sklearn": "sklearn", "onedal": "sklearnex", "torchkm": "torchkm"}
@@ -28,6 +28,7 @@ TASKS = {
     "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"]),
     "transforms": Task(transforms.run, [*CASES], ["small", "magic", "pendigits"], [*GENERATED]),
     "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], []),
+    "breadth": Task(breadth.run, [*breadth.GROUPS], [*breadth.GROUPS][:-1], [*breadth.GROUPS]),
     "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS]),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
 }
@@ -58,7 +59,7 @@ def main():
         for name in args.names
         for case in (GROUPS.get(name, [name]) if name not in task.names else [name])
     ]
-    names = names or (task.usual if args.data else task.free)
+    names = names or [name for name in task.usual if args.data or name in task.free] or task.free
     if unknown := [name for name in names if name not in task.names]:
         parser.error(f"unknown names: {', '.join(unknown)}")
     if not args.data and (not names or any(name not in task.free for name in names)):

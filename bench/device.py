@@ -1,7 +1,7 @@
 """Everything that depends on the device, in one run: its rates, and each learner's answers and times.
 
-Each part has a process of its own, so that a failure loses only that part. Answers are checked against a tight
-float64 fit on the CPU, or by their true gap. Without an accelerator it makes a GPU's choices at small sizes.
+Each part has a process of its own, so that a failure loses only that part. Answers are checked against a
+tight float64 fit on the CPU, or by their true gap. On a CPU it makes a GPU's choices, at small sizes.
 """
 
 import functools

@@ -24,9 +24,9 @@ def timed(function):
     return time.perf_counter() - start, result
 
 
-def best_time(function):
+def best_time(function, patience=PATIENCE):
     times = []
-    while len(times) < REPEATS and sum(times) < PATIENCE:
+    while len(times) < REPEATS and sum(times) < patience:
         times.append(timed(function)[0])
     return min(times)
 

@@ -41,7 +41,7 @@ def _is_whole(node: Any) -> bool:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Here JAX computes on known values at once, even inside `jit`, and heeds no mesh that the user has set."""
+    """Here JAX computes on known values at once, even inside `jit`, and heeds no mesh of the user's."""
     with jax.core.eval_context(), jax.set_mesh(None):
         yield
 

@@ -31,6 +31,8 @@ class Choices(NamedTuple):
     stores_whole: bool
     # Whether a JAX array stays on its device. A CPU's is read by NumPy in place, which compiles nothing.
     keeps_data: bool
+    # Whether rows of flags, pixels or counts are compared as small integers.
+    counts_in_integers: bool
 
 
 CPU = Choices(
@@ -46,6 +48,7 @@ CPU = Choices(
     memory_share=None,
     stores_whole=False,
     keeps_data=False,
+    counts_in_integers=True,
 )
 GPU = Choices(
     lanes=256,
@@ -60,6 +63,7 @@ GPU = Choices(
     memory_share=1 / 3,
     stores_whole=True,
     keeps_data=True,
+    counts_in_integers=False,
 )
 HOST_BUDGET = 512 * 2**20
 

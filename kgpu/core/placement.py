@@ -55,7 +55,7 @@ def everywhere(mesh: Mesh) -> NamedSharding:
 
 
 def placed(tree: Tree, mesh: Mesh | None) -> Tree:
-    """`tree` on the default device; or, but for rows that are shared out, whole on every device of the mesh."""
+    """`tree` on the default device, or whole on every device of the mesh. Shared rows stay as they are."""
     if mesh is None:
         return jax.device_put(tree)
     return jax.tree.map(

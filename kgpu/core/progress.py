@@ -27,6 +27,8 @@ class Progress:
             return
         with self._lock:
             if self._bar is None:
+                if fraction >= 1 and not self._keep:  # The time went on compiling.
+                    return
                 from tqdm.auto import tqdm
 
                 layout = "{l_bar}{bar}| {elapsed}{postfix}"

@@ -9,7 +9,8 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.loops import cut, fused, paste, pick, put, steps_to_cover, take
-from kgpu.gram.operator import Gram, Tile
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Tile
 
 # Rows added to a sum in one pass over it. More would save little traffic and compile more code.
 UNROLL = 8

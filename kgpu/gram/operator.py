@@ -2,24 +2,27 @@
 
 import functools
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from kgpu.core.arrays import Array, Tree, ceil_div, constant, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, constant, pad_rows, size_class
 from kgpu.core.compile import program
 from kgpu.core.devices import choices
-from kgpu.core.lockstep import even_width, highest
-from kgpu.core.loops import cut, paste, put, steps_to_cover, take, to_front
-from kgpu.core.placement import AXIS, by_rows, mesh_of, replicated, to_host
+from kgpu.core.lockstep import highest
+from kgpu.core.loops import cut, paste, steps_to_cover, take
+from kgpu.core.placement import by_rows, mesh_of, replicated, to_host
 from kgpu.core.precision import cast
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.sparse import entries
 from kgpu.core.tiles import Window, tile_sum
+from kgpu.gram.lattice import Lattice
 from kgpu.gram.precision import (
+    SMALL,
     Ladder,
     Precision,
     count_features,
@@ -30,72 +33,12 @@ from kgpu.gram.precision import (
     prepare,
     tile_product,
 )
-from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel, anchor_index
+from kgpu.gram.shares import by_owner, from_owners
+from kgpu.gram.survey import SURVEY_ROWS, Survey, look_at
+from kgpu.gram.tiles import TILE_UNIT, Columns, Tile, combine_rows
+from kgpu.kernels.base import Kernel, anchor_index
 from kgpu.kernels.custom import Lookup, Precomputed
-
-# Kernel values outside this range could overflow float32, or underflow it, in a sum or a square.
-FLOAT32_RANGE = (1e-15, 1e15)
-# Above this amplification of rounding, float32 values have too few digits to be worth a try.
-FLOAT32_AMPLIFICATION = 1e4
-# Rows surveyed at a time.
-SURVEY_ROWS = 512
-# Rows of a stored block read at a time; it divides every size class. A block up to the limit is read whole.
-STORED_ROWS = 32
-DENSE_LIMIT = 256
-# The height of a tile is a multiple of this, unless it covers a smaller problem whole.
-TILE_UNIT = 1024
-# The share of a memory budget for one tile, in float64.
-TILE_SHARE = 1 / 8
-
-
-class Tile(NamedTuple):
-    """The shape of the piece of the matrix that exists at one time."""
-
-    height: int
-    width: int
-
-    @classmethod
-    def within(cls, size: int, gram: "Gram", budget: float) -> Self:
-        """The device's tile for `size` variables, as tall as the budget allows, and wasting few rows."""
-        tallest, width = choices().tile
-        most = min(tallest, TILE_SHARE * budget / (8 * (width + gram.features)))
-        if size <= max(most, TILE_UNIT):
-            return cls(size, math.gcd(size, width))
-        return cls(TILE_UNIT * even_width(ceil_div(size, TILE_UNIT), most / TILE_UNIT), width)
-
-
-class Columns(NamedTuple):
-    """A sparse vector: `weights` at the first `length` of `rows`, and zeros after them."""
-
-    rows: Array
-    weights: Array
-    length: Array
-
-    @classmethod
-    def of(cls, rows: Array, weights: Array) -> Self:
-        """The entries of `weights` that are not zero."""
-        order, length = to_front(weights != 0)
-        return cls(take(rows, order), take(weights, order), length)
-
-    @classmethod
-    def at(cls, rows: Array, weights: Array, used: Array) -> Self:
-        """The entries that are `used`, even if zero: they may have a derivative."""
-        order, length = to_front(used)
-        return cls(take(rows, order), take(jnp.where(used, weights, 0), order), length)
-
-
-class Survey(NamedTuple):
-    """What one pass over the rows finds.
-
-    Entry (i, j) is rounded by about eps * noise[i] * reach[j].
-    """
-
-    noise: Array
-    reach: Array
-    fastest: Array  # the precision to start in
-    careful: Array  # the precision to check in
-    narrow: Tree  # float32 features, if the ladder has that rung
-    hidden: Array = 1.0  # how much noisier a product would be, if the ladder has none
+from kgpu.kernels.dot import Linear
 
 
 @pytree
@@ -105,6 +48,7 @@ class Gram:
     Attributes:
         mesh: the devices that share the rows, if several do. Each computes products for its own.
         matrix: all the values in the lowest precision of the ladder, if they are stored.
+        lattice: the rows as small integers, if they are such. Where those are exact, `rows` is None.
     """
 
     kernel: Kernel
@@ -117,21 +61,34 @@ class Gram:
     is_share: bool = static(default=False)  # whether this is one device's view, with its own rows alone
     survey: Survey | None = None
     matrix: Array = None
+    lattice: Lattice | None = None
 
     @classmethod
-    def of(cls, kernel: Kernel, X: Array, variables: int, float32: bool) -> "Gram":
+    def of(
+        cls, kernel: Kernel, X: Array, variables: int, float32: bool, lattice: Lattice | None = None
+    ) -> "Gram":
         """The operator for `X`, padded to its size class. Its problems have up to `variables` variables."""
         count, size, mesh = len(X), size_class(len(X)), mesh_of(X)
+        lattice = lattice if lattice and (lattice.is_exact or float32) else None
         if isinstance(kernel, Precomputed):
-            kernel, rows, mesh = (
-                Lookup(pad_rows(to_host(X) if mesh else X, size, size)),
-                np.arange(size, dtype=np.int32),
-                None,
-            )
+            matrix, mesh = pad_rows(to_host(X) if mesh else X, size, size), None
+            kernel, rows = Lookup(matrix), np.arange(size, dtype=np.int32)
+        elif lattice and lattice.is_exact:
+            rows = None
         else:  # Padding would move rows between devices.
             rows = jax.device_put(kernel.warp(X), by_rows(mesh)) if mesh else kernel.warp(pad_rows(X, size))
-        ladder = ladder_for(kernel, rows, variables, float32)
-        return cls(kernel, rows, np.int32(count), anchor_index(count), ladder, count_features(rows), mesh)
+        if rows is None:
+            ladder = (Precision.NARROW, Precision.WIDE)[not float32 :]
+        elif (
+            isinstance(kernel, Linear) and variables >= SMALL
+        ):  # Its products are too quick to gain by float32.
+            ladder = (Precision.WIDE,)
+        else:
+            ladder = ladder_for(kernel, rows, variables, float32)
+        features = lattice.features if lattice else count_features(rows)
+        return cls(
+            kernel, rows, np.int32(count), anchor_index(count), ladder, features, mesh, lattice=lattice
+        )
 
     def surveyed(self) -> Self:
         """This operator with its survey, which everything below needs."""
@@ -142,7 +99,7 @@ class Gram:
         return (
             choices().stores_whole
             and self.mesh is None
-            and not isinstance(self.kernel, Lookup)
+            and not (self.is_linear or isinstance(self.kernel, Lookup))
             and self.size**2 * np.dtype(self.cached_type).itemsize <= budget
             and self.size <= 2 * self.cost * variables
         )
@@ -154,7 +111,12 @@ class Gram:
     @property
     def size(self) -> int:
         """The number of rows, padding included."""
-        return len(jax.tree.leaves(self.rows)[0])
+        return len(jax.tree.leaves(self.lattice.codes if self.lattice else self.rows)[0])
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a product with the matrix is quicker than reading it would be."""
+        return isinstance(self.kernel, Linear)
 
     @property
     def cost(self) -> float:
@@ -190,9 +152,9 @@ class Gram:
                     .astype(jnp.float64)
                 )
             side = self._side(rows, rung)
-            whole = evaluate if rung == Precision.NARROW else evaluate_whole  # A cast cannot be in place.
             other = side if columns is None else self._side(columns, rung)
-            return whole(self.kernel, side, other, rung).astype(jnp.float64)
+            # A cast cannot be in place.
+            return self._evaluate(side, other, rung, is_kept=rung != Precision.NARROW).astype(jnp.float64)
 
         return on_ladder(self.ladder, precision, at)
 
@@ -210,7 +172,7 @@ class Gram:
     def for_cache(self, rows: Array, columns: Array) -> Array:
         """K[rows][:, columns] in the lowest precision of the ladder."""
         rung = self.ladder[0]
-        return evaluate(self.kernel, self._side(rows, rung), self._side(columns, rung), rung)
+        return self._evaluate(self._side(rows, rung), self._side(columns, rung), rung)
 
     def subtract_product(
         self,
@@ -226,11 +188,15 @@ class Gram:
         is_due = span[0] < span[1]
         vector = vector._replace(length=jnp.where(is_due, vector.length, 0))
         precision = highest(jnp.where(is_due, precision, self.ladder[0]))
-        in_span = (jnp.arange(len(rows)) >= span[0] * tile.height) & (
-            jnp.arange(len(rows)) < span[1] * tile.height
-        )
+        tiles = jnp.arange(len(rows)) // tile.height
+        in_span = (tiles >= span[0]) & (tiles < span[1])
         if self.mesh:
-            return out + self._shared_product(rows, in_span, vector, tile, precision)
+            shared = self.rows, self._surveyed.narrow
+            rest = replace(self, rows=None, survey=self._surveyed._replace(narrow=None))
+            own = functools.partial(_own_product, tile)
+            return out + by_owner(self.mesh, own, shared, rows, in_span, rest, vector, precision)
+        if self.is_linear:
+            return self._subtract_linear(out, rows, span, vector, tile)
         if self.matrix is None:
             return self._subtract_tiles(out, rows, span, vector, tile, precision)
         return lax.cond(
@@ -239,28 +205,18 @@ class Gram:
             lambda: self._subtract_tiles(out, rows, span, vector, tile, precision),
         )
 
-    def _shared_product(
-        self, rows: Array, wanted: Array, vector: Columns, tile: Tile, precision: Array
+    def _subtract_linear(
+        self, out: Array, rows: Array, span: tuple[Array, Array], vector: Columns, tile: Tile
     ) -> Array:
-        """`-K[rows] @ vector` where it is `wanted`, with each device taking the rows that it has."""
-        own, whole = PartitionSpec(AXIS), PartitionSpec()
-        layout = jax.tree.map(lambda _: whole, self)
-        layout = replace(layout, rows=own, survey=layout._surveyed._replace(narrow=own))
+        """X (X' vector), which needs no kernel values."""
+        normal = combine_rows(self.rows, vector, tile.width, np.float64)
 
-        def on_device(gram: Gram, rows: Array, wanted: Array, vector: Columns, precision: Array) -> Array:
-            gram = replace(gram, is_share=True)
-            place, is_own = gram._locate(rows)
-            order, count = to_front(wanted & is_own)
-            # Every device must fetch each tile's columns, so all go through as many tiles.
-            span = np.int32(0), lax.pmax(steps_to_cover(count, tile.height), AXIS)
-            part = gram._subtract_tiles(
-                jnp.zeros(len(rows)), take(place, order), span, vector, tile, precision
-            )
-            return lax.psum(put(part, order, jnp.where(jnp.arange(len(rows)) < count, part, 0)), AXIS)
+        def update(index: Array, out: Array) -> Array:
+            start = index * tile.height
+            part = take(self.rows, cut(rows, start, tile.height))
+            return paste(out, cut(out, start, tile.height) - entries(part * normal).sum(axis=1), start)
 
-        specs = layout, whole, whole, whole, whole
-        shared = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=whole, check_vma=False)
-        return shared(self, rows, wanted, vector, precision)
+        return lax.fori_loop(*span, update, out)
 
     def _subtract_tiles(
         self,
@@ -281,7 +237,7 @@ class Gram:
 
                 def add(chunk: Array, total: Array) -> Array:
                     right = self._side(cut(vector.rows, chunk * tile.width, tile.width), rung)
-                    values = evaluate(self.kernel, left, right, rung)
+                    values = self._evaluate(left, right, rung)
                     weights = cut(vector.weights, chunk * tile.width, tile.width).astype(values.dtype)
                     # Unlike a matrix product, a sum fuses with the kernel's profile.
                     return total - (values * weights).sum(axis=1)
@@ -323,41 +279,37 @@ class Gram:
     def _reads(self, precision: Precision) -> bool:
         return self.matrix is not None and precision == self.ladder[0]
 
+    def _is_coded(self, precision: Precision) -> bool:
+        return self.lattice is not None and (self.lattice.is_exact or precision == Precision.NARROW)
+
     def _side(self, rows: Array, precision: Precision, is_own: bool = False) -> Tree:
-        """What `evaluate` takes for these rows. With `is_own`, they are places in this device's share."""
+        """What `_evaluate` takes for these rows. With `is_own`, they are places in this device's share."""
+        if self.lattice and self._is_coded(precision):
+            return take(self.lattice.codes, rows)
         source = self._surveyed.narrow if precision == Precision.NARROW else self.rows
         found = take(source, rows) if is_own else self._fetch(source, rows)
         if precision == Precision.NARROW:
             return found
         return prepare(self.kernel, found, self._fetch(self.rows, self.anchors), precision)
 
+    def _evaluate(self, A: Tree, B: Tree, precision: Precision, is_kept: bool = False) -> Array:
+        if self.lattice and self._is_coded(precision):
+            return self.lattice.evaluate(
+                self.kernel, A, B, np.float32 if precision == Precision.NARROW else np.float64
+            )
+        return (evaluate_whole if is_kept else evaluate)(self.kernel, A, B, precision)
+
     def _fetch(self, source: Tree, rows: Array) -> Tree:
-        if not self.is_share:
-            return replicated(take(source, rows), self.mesh)
-        place, is_own = self._locate(rows)
-        return lax.psum(jax.tree.map(lambda leaf: jnp.where(is_own, leaf.T, 0).T, take(source, place)), AXIS)
-
-    def _locate(self, rows: Array) -> tuple[Array, Array]:
-        """Where rows are in this device's share, and which of them are in it at all."""
-        place = rows - lax.axis_index(AXIS) * self.size
-        return place.clip(0, self.size - 1), (place >= 0) & (place < self.size)
+        return from_owners(source, rows) if self.is_share else replicated(take(source, rows), self.mesh)
 
 
-def combine_rows(matrix: Array, vector: Columns, width: int) -> Array:
-    """`vector @ matrix`, from `width` rows at a time."""
-
-    def add(chunk: Array, total: Array) -> Array:
-        rows, weights = (cut(part, chunk * width, width) for part in vector[:2])
-        return total + weights.astype(matrix.dtype) @ take(matrix, rows)
-
-    return lax.fori_loop(np.int32(0), steps_to_cover(vector.length, width), add, jnp.zeros(matrix.shape[1]))
-
-
-def stored_product(block: Array, vector: Array) -> Array:
-    """`block @ vector` for a symmetric block. On a CPU its cost follows the entries that are not zero."""
-    if len(vector) <= DENSE_LIMIT or choices().stores_whole:
-        return block @ vector
-    return combine_rows(block, Columns.of(jnp.arange(len(vector), dtype=jnp.int32), vector), STORED_ROWS)
+def _own_product(
+    tile: Tile, share: Tree, places: Array, most: Array, gram: Gram, vector: Columns, precision: Array
+) -> Array:
+    """`-K @ vector` at these places of a device's share. All devices fetch each tile's columns together."""
+    gram = replace(gram, rows=share[0], survey=gram._surveyed._replace(narrow=share[1]), is_share=True)
+    span = np.int32(0), steps_to_cover(most, tile.height)
+    return gram._subtract_tiles(jnp.zeros(len(places)), places, span, vector, tile, precision)
 
 
 @program()
@@ -369,37 +321,17 @@ def _whole_matrix(gram: Gram) -> Array:
 
 @program()
 def _survey(gram: Gram) -> Survey:
-    anchors, height = gram._fetch(gram.rows, gram.anchors), math.gcd(gram.size, SURVEY_ROWS)
-
-    def visit(rows: Tree) -> Tree:
-        features = prepare(gram.kernel, rows, anchors, Precision.WIDE)
-        narrow = cast(features, jnp.float32) if Precision.NARROW in gram.ladder else None
-        return gram.kernel.rounding(features), narrow
-
-    if gram.mesh:
-        (size, amplification), narrow = visit(gram.rows)
-        size, amplification = replicated((size, amplification), gram.mesh)
-        narrow = lax.with_sharding_constraint(narrow, by_rows(gram.mesh))
-    elif Precision.NARROW in gram.ladder:  # In tiles, so that the float64 features never exist whole.
-        found = lax.map(
-            visit, jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), gram.rows)
-        )
-        (size, amplification), narrow = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), found)
+    kernel, lattice, mesh = gram.kernel, gram.lattice, gram.mesh
+    if lattice:
+        rounding, narrow = lattice.rounding(kernel, take(lattice.codes, gram.anchors)), None
     else:
-        (size, amplification), narrow = visit(gram.rows)
-    real = jnp.arange(len(size)) < gram.count
-    reach = jnp.sqrt(size)
-    if not gram.kernel.has_product:
-        return Survey(reach, reach, np.int32(Precision.EXACT), np.int32(Precision.EXACT), None)
-
-    worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()
-    delicate = worst > AMPLIFICATION_LIMIT
-    careful = jnp.where(delicate, Precision.EXACT, Precision.WIDE).astype(jnp.int32)
-    if len(gram.ladder) == 1:
-        return Survey(reach, reach, careful, careful, None, worst)
-    noise = reach * jnp.where(delicate, 1, amplification)
-    if Precision.NARROW not in gram.ladder:
-        return Survey(noise, reach, careful, careful, None)
-    safe = (worst < FLOAT32_AMPLIFICATION) & (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1])
-    fastest = jnp.where(safe, np.int32(Precision.NARROW), careful)
-    return Survey(noise, reach, fastest, careful, narrow)
+        narrows, anchors = Precision.NARROW in gram.ladder, gram._fetch(gram.rows, gram.anchors)
+        rounding, narrow = look_at(kernel, gram.rows, anchors, narrows, in_tiles=narrows and not mesh)
+    if mesh:
+        rounding, narrow = replicated(rounding, mesh), lax.with_sharding_constraint(narrow, by_rows(mesh))
+    multiplies = gram.rows is not None and gram.ladder != (Precision.EXACT,)
+    survey = Survey.of(rounding, narrow, gram.count, gram.ladder, multiplies)
+    exact = np.int32(Precision.EXACT)
+    return (
+        survey if kernel.has_product else survey._replace(fastest=exact, careful=exact, hidden=np.float64(1))
+    )

@@ -200,6 +200,18 @@ class _Objective:
         )
 
 
+def _searches(optimizer: Any, state: Tree, point: Tree) -> bool:
+    """Whether the optimizer evaluates the loss for itself."""
+    calls = []
+
+    def value_fn(point: Tree) -> Array:
+        calls.append(True)
+        return sum(leaf.sum() for leaf in jax.tree.leaves(point))
+
+    jax.eval_shape(lambda at: optimizer.update(at, state, at, value=0.0, grad=at, value_fn=value_fn), point)
+    return bool(calls)
+
+
 def _descend(objective: _Objective, optimizer: Any, steps: int, progress: Progress) -> list[_Visit]:
     def visit(point: Tree) -> _Visit:
         with jax.disable_jit(False):
@@ -216,10 +228,11 @@ def _descend(objective: _Objective, optimizer: Any, steps: int, progress: Progre
 
     visits = [objective(cast(objective.space.origin, default_float()))]
     state = optimizer.init(jax.device_put(visits[0].point))
+    searches = _searches(optimizer, state, visits[0].point)
     while len(visits) < steps:
         last = visits[-1]
         progress.update(len(visits) / steps, f"loss {last.loss:.4g}, score {last.score:.4g}")
-        with jax.disable_jit():  # So that a line search is a Python loop, which can call `visit`.
+        with jax.disable_jit(searches):  # So that a line search is a Python loop, which can call `visit`.
             point, value, gradient = jax.device_put((last.point, last.loss, last.gradient))
             update, state = optimizer.update(
                 gradient, state, point, value=value, grad=gradient, value_fn=value_at

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """What every estimator shares: the way from scikit-learn's call to a kgpu model, and back."""
 
 import abc

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Generalised discriminant analysis as a classifier and a transformer."""
 
 from typing import Any

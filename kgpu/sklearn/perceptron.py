@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """The kernel perceptron as a classifier."""
 
 from typing import Any

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """The support vector classifiers."""
 
 import inspect

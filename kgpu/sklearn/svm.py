@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """LIBSVM's attributes on a kgpu model, and the SVMs that have no classes.
 
 Each SVM derives from scikit-learn's, for the signature, parameter checks and tags of the installed version.

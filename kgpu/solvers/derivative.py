@@ -17,8 +17,9 @@ from kgpu.core.derivatives import with_derivative_of, with_tangent
 from kgpu.core.devices import choices
 from kgpu.core.loops import put, take, to_front
 from kgpu.core.pytree import replace
-from kgpu.gram.operator import Columns, Gram
+from kgpu.gram.operator import Gram
 from kgpu.gram.precision import Precision, only
+from kgpu.gram.tiles import Columns
 from kgpu.kernels.base import Kernel
 from kgpu.solvers.driver import Solutions
 from kgpu.solvers.free_system import FreeSystem

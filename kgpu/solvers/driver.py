@@ -21,7 +21,9 @@ from kgpu.core.placement import mesh_of, placed
 from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
 from kgpu.core.threads import count_sharers, count_threads, heed_stop, spread
+from kgpu.gram.lattice import Lattice
 from kgpu.gram.operator import Gram
+from kgpu.gram.precision import SMALL
 from kgpu.kernels.base import Kernel
 from kgpu.solvers.loop import Job, Plan, Report, advance, blank_run, retire
 from kgpu.solvers.method import Solver
@@ -100,7 +102,8 @@ def _solve_known(
 def _prepare(solver: Solver, family: Family, tight: Array, sharers: int) -> tuple[Plan, Job, bool]:
     """The plan and the job, and whether to store the Gram matrix."""
     kernel, X, problems = family
-    gram = Gram.of(kernel, X, problems.largest, solver.uses_float32(problems, sharers))
+    lattice = Lattice.find(kernel, X) if len(X) >= SMALL else None
+    gram = Gram.of(kernel, X, problems.largest, solver.uses_float32(problems, sharers), lattice)
     method, budget = solver.method(problems, gram, sharers), solver.budget / sharers
     height, width = method.tile
     lane = 8 * (LANE_TILES * height * (width + gram.features) + LANE_VECTORS * method.size)

@@ -16,7 +16,8 @@ from jax import lax
 
 from kgpu.core.arrays import Array, scatter_rows
 from kgpu.core.loops import cut, steps_to_cover, take, to_front
-from kgpu.gram.operator import Columns, Gram
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Columns
 from kgpu.solvers.cholesky import Factor
 from kgpu.solvers.problem import DualProblem
 

@@ -11,7 +11,8 @@ from kgpu.core.checks import Checks
 from kgpu.core.devices import budget_of
 from kgpu.core.loops import argmax, pick
 from kgpu.core.pytree import replace
-from kgpu.gram.operator import Gram, Tile
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Tile
 from kgpu.solvers.problem import DualProblem, Limits, Problems
 
 # A derivative jumps when a variable meets or leaves a bound, so it needs to know which are free. A looser

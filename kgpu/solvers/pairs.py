@@ -51,4 +51,6 @@ def pair_steps(
 
 
 def walk_in_lax(block: Array, *operands: Array) -> Walk:
-    return walk(Access(functools.partial(pick, block), pick, argmax, choices().burst, choices().unroll), *operands)
+    return walk(
+        Access(functools.partial(pick, block), pick, argmax, choices().burst, choices().unroll), *operands
+    )

@@ -15,7 +15,8 @@ from kgpu.core.arrays import Array, ceil_div, size_class
 from kgpu.core.devices import choices
 from kgpu.core.loops import cut, fused, paste, pick, steps_to_cover
 from kgpu.core.pytree import pytree
-from kgpu.gram.operator import Columns, Gram, Tile
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Columns, Tile
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import DualProblem, Limits, Problems, Verdict
 from kgpu.solvers.status import Status

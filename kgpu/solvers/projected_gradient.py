@@ -11,7 +11,9 @@ from kgpu.core.arrays import Array, ceil_div, size_class
 from kgpu.core.devices import choices
 from kgpu.core.loops import steps_to_cover
 from kgpu.core.pytree import pytree, static
-from kgpu.gram.operator import Columns, Gram, Tile, stored_product
+from kgpu.gram.operator import Gram
+from kgpu.gram.precision import SMALL
+from kgpu.gram.tiles import Columns, Tile, stored_product
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import DualProblem, Limits, Problems, Verdict, judge, squared_radius
 from kgpu.solvers.projection import find_shift
@@ -50,9 +52,9 @@ class ProjectedGradient(Solver):
         size = size_class(problems.largest)
         # The matrix, and as much again while it is computed.
         is_stored = 2 * 8 * size**2 * workers <= self.budget
-        if is_stored:
+        if is_stored and not (gram.is_linear and size >= SMALL):
             return Accelerated(size, Tile(size, size))
-        tile = Tile.within(size, gram, self.budget / workers)
+        tile = Tile.within(size, gram.features, self.budget / workers)
         return Accelerated(ceil_div(size, tile.height) * tile.height, tile)
 
 

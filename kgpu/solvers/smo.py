@@ -8,7 +8,8 @@ from kgpu.core.arrays import ceil_div, size_class
 from kgpu.core.devices import choices
 from kgpu.core.pytree import pytree, static
 from kgpu.core.threads import count_cores
-from kgpu.gram.operator import Gram, Tile
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Tile
 from kgpu.solvers.method import Method, Solver
 from kgpu.solvers.problem import Problems
 from kgpu.solvers.stored import Stored
@@ -22,7 +23,7 @@ WHOLE_LIMIT = 768
 CACHE_COST = 5.0
 # Fresh memory costs as much to clear as a cheap kernel does to evaluate. So a problem gets a cache as large
 # as its whole matrix only at this `Gram.cost`, and less by the square below it, down to the floor.
-FULL_CACHE_COST = 28.0
+FULL_CACHE_COST = 18.0
 CACHE_FLOOR = 8_000_000
 
 
@@ -61,7 +62,10 @@ class SMO(Solver):
         if self._stores(problems, workers) and not gram.mesh:
             return Stored(size)
         if choices().lanes > 1:
-            block, tile = 256 if size <= 2048 else 512, Tile.within(size, gram, self.budget / workers)
+            block, tile = (
+                256 if size <= 2048 else 512,
+                Tile.within(size, gram.features, self.budget / workers),
+            )
         # XLA spreads a large tile over the cores, which only gets in the way when each has its own problem.
         elif workers > 1 and 2 * workers > count_cores():
             block, tile = (128, Tile(256, 64)) if size <= 2048 else (256, Tile(512, 64))
@@ -69,7 +73,7 @@ class SMO(Solver):
             block, tile = (256, Tile(256, 128)) if size <= 2048 else (512, Tile(*choices().tile))
         size, entries = ceil_div(size, tile.height) * tile.height, 0
 
-        if gram.cost >= CACHE_COST and not (choices().stores_whole or gram.mesh):
+        if gram.cost >= CACHE_COST and not (choices().stores_whole or gram.mesh or gram.is_linear):
             worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.room / workers
             budget = self.budget / np.dtype(gram.cached_type).itemsize / workers
             entries = int(min(max(worthwhile, CACHE_FLOOR), size * (size + 2 * block), budget))

@@ -11,7 +11,8 @@ from kgpu.core.devices import choices
 from kgpu.core.lockstep import highest
 from kgpu.core.loops import take, when
 from kgpu.gram.cache import RowCache
-from kgpu.gram.operator import Columns, Gram, Tile
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Columns, Tile
 from kgpu.solvers.method import Method, along_ray
 from kgpu.solvers.problem import SAFETY, DualProblem, Limits, Verdict
 from kgpu.solvers.working_set.review import catch_up, review

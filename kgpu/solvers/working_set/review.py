@@ -8,8 +8,9 @@ import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.core.loops import take, to_front
-from kgpu.gram.operator import Columns, Gram
+from kgpu.gram.operator import Gram
 from kgpu.gram.precision import epsilon
+from kgpu.gram.tiles import Columns
 from kgpu.solvers.problem import SAFETY, Limits, Verdict, judge
 from kgpu.solvers.status import Status
 from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Tally

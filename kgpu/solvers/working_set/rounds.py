@@ -7,7 +7,8 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.loops import paste, put, take, to_front
 from kgpu.gram.cache import READ_COST
-from kgpu.gram.operator import Columns, Gram
+from kgpu.gram.operator import Gram
+from kgpu.gram.tiles import Columns
 from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
 from kgpu.solvers.pairs import pair_steps, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius

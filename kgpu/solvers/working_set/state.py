@@ -9,7 +9,7 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.loops import put, steps_to_cover
 from kgpu.gram.cache import RowCache
-from kgpu.gram.operator import Columns, Tile
+from kgpu.gram.tiles import Columns, Tile
 from kgpu.solvers.problem import DualProblem, Verdict
 
 

@@ -1,0 +1,234 @@
+"""Every learner, kernel family and interface at three sizes, beside the fastest peer, on generated data.
+
+`learners`, `kernels` and `interfaces` each vary one thing about a plain RBF `SVC`. `product` crosses them,
+and takes hours. A peer stands in for `vmap` with a loop, and for `grad` with two more fits.
+"""
+
+import importlib
+import itertools
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.cases import generated
+from bench.worker import best_time, timed
+
+SIZES = (200, 5000, 50_000)
+# Methods that hold the whole matrix, or that make a product with it at each step, stop here.
+MOST_ROWS = 5000
+FEATURES, QUERIES, BATCH = 12, 100, 4
+LEARNERS = (
+    "SVC",
+    "NuSVC",
+    "SVR",
+    "NuSVR",
+    "OneClassSVM",
+    "KernelRidge",
+    "KernelPCA",
+    "GDA",
+    "KernelPerceptron",
+)
+KERNELS = ("rbf", "linear", "poly", "sigmoid", "laplacian")
+INTERFACES = ("plain", "jit", "vmap", "grad", "sweep", "sklearn")
+# The least correlation between two libraries' answers that counts as agreement.
+LEAST_AGREEMENT = 0.999
+
+
+class Cell(NamedTuple):
+    rows: int
+    learner: str = "SVC"
+    kernel: str = "rbf"
+    interface: str = "plain"
+    classes: int = 2
+    rare: bool = False  # 1% positives
+    C: float = 1.0
+    gamma: float = 1 / FEATURES
+    solver: str = "SMO"
+
+    def __str__(self):
+        changed = [name for name in self._fields[4:] if getattr(self, name) != self._field_defaults[name]]
+        return ", ".join([*self[1:4], *(f"{name}={getattr(self, name)}" for name in changed)])
+
+    @property
+    def exists(self):
+        is_spectral = self.learner in ("KernelRidge", "KernelPCA", "GDA")
+        is_bounded = (
+            is_spectral
+            or self.kernel == "laplacian"
+            or self.solver != "SMO"
+            or self.learner == "KernelPerceptron"
+        )
+        lacks = {
+            "grad": self.learner == "KernelPerceptron",
+            "sweep": self.learner in ("OneClassSVM", "KernelPCA"),
+            "sklearn": self.learner in ("KernelRidge", "KernelPCA"),
+        }
+        return not lacks.get(self.interface) and (self.rows <= MOST_ROWS or not is_bounded)
+
+    def data(self):
+        X, y = generated(self.rows, FEATURES, 100 if self.rare else self.classes, 0.5)(None)
+        if self.learner in ("SVR", "NuSVR", "KernelRidge"):
+            return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2 + np.random.default_rng(0).normal(
+                size=len(X)
+            ) / 10
+        return X, (y == y[0]).astype(int) if self.rare else y
+
+    def options(self):
+        return {
+            "SVC": {"C": self.C},
+            "NuSVC": {"nu": 0.3},
+            "OneClassSVM": {"nu": 0.1},
+            "KernelPCA": {"n_components": 2},
+        }.get(self.learner, {})
+
+
+def cells(sizes=SIZES, **choices):
+    return [
+        Cell(rows, **dict(zip(choices, values, strict=True)))
+        for values in itertools.product(*choices.values())
+        for rows in sizes
+    ]
+
+
+GROUPS = {
+    "learners": cells(learner=LEARNERS),
+    "kernels": cells(kernel=KERNELS[1:]),
+    "interfaces": cells(interface=INTERFACES[1:]),
+    "special": [
+        *cells(SIZES[:2], interface=["one row", "one row, sklearn", "GridSearchCV"]),
+        *cells(SIZES[1:], classes=[100]),
+        *cells(SIZES[1:], rare=[True]),
+        *cells(SIZES[:2], C=[1e5]),
+        *cells(SIZES[:2], gamma=[100.0]),
+        *cells(solver=["ProjectedGradient"]),
+    ],
+    "product": cells(learner=LEARNERS, kernel=KERNELS, interface=INTERFACES),
+}
+
+
+def answer(model, X):
+    """Values that two right models share, up to scale."""
+    method = next(name for name in ("decision_function", "predict", "transform") if hasattr(model, name))
+    values = getattr(model, method)(X)
+    return abs(values) if method == "transform" else values
+
+
+def ours(cell, X, y):
+    import jax
+
+    import kgpu
+
+    def learner(gamma):
+        kernel = {
+            "rbf": kgpu.RBF(gamma),
+            "linear": kgpu.Linear(),
+            "poly": kgpu.Polynomial(3, gamma, 1.0),
+            "sigmoid": kgpu.Sigmoid(gamma / 10),
+            "laplacian": kgpu.Laplacian(gamma),
+        }[cell.kernel]
+        options = cell.options() | ({} if cell.solver == "SMO" else {"solver": getattr(kgpu, cell.solver)()})
+        options |= {"fit_intercept": False} if cell.learner == "KernelRidge" else {}
+        return getattr(kgpu, cell.learner)(kernel, **options)
+
+    def values(gamma):
+        return answer(learner(gamma).fit(X, y), X[:QUERIES])
+
+    gammas = cell.gamma * 0.5 ** np.arange(BATCH)
+    if "sklearn" in cell.interface or cell.interface == "GridSearchCV":
+        return theirs(cell, X, y, kgpu.sklearn)
+    if cell.interface == "one row":
+        model = learner(cell.gamma).fit(X, y)
+        return lambda: [model.predict(X[at : at + 1])[0] for at in range(QUERIES)]
+    compiled, slope = (
+        jax.jit(values),
+        jax.grad(lambda gamma: ((each := values(gamma)).sum(), each), has_aux=True),
+    )
+    return {
+        "plain": lambda: values(cell.gamma),
+        "jit": lambda: compiled(cell.gamma),
+        "vmap": lambda: jax.vmap(values)(gammas)[0],
+        "grad": lambda: jax.block_until_ready(slope(cell.gamma))[1],
+        "sweep": lambda: answer(
+            kgpu.sweep(learner(cell.gamma), X, y, grid(cell), cv=folds(X)).best_model, X[:QUERIES]
+        ),
+    }[cell.interface]
+
+
+def grid(cell):
+    name = {"SVC": "C", "SVR": "C", "NuSVR": "C", "NuSVC": "nu", "KernelRidge": "alpha", "GDA": "ridge"}
+    return {name.get(cell.learner, "rate"): [0.03, 0.1, 0.3, 0.6]}
+
+
+def folds(X):
+    return [(np.flatnonzero(np.arange(len(X)) % 3 != at), np.arange(at, len(X), 3)) for at in range(3)]
+
+
+def theirs(cell, X, y, module):
+    """The same work by the estimators of `module`; None if it has none for it."""
+    from sklearn.metrics.pairwise import laplacian_kernel
+    from sklearn.model_selection import GridSearchCV
+
+    def estimator(gamma):
+        if module.__name__ == "LinearSVC":
+            return module(C=cell.C, loss="hinge", max_iter=100_000, tol=1e-3)
+        options = {"kernel": cell.kernel, "gamma": gamma / (10 if cell.kernel == "sigmoid" else 1)}
+        options["coef0"] = float(cell.kernel == "poly")
+        if cell.kernel == "laplacian" and cell.learner not in ("KernelRidge", "KernelPCA"):
+            options["kernel"] = lambda X, Z: laplacian_kernel(X, Z, gamma)
+        return getattr(module, cell.learner)(**options, **cell.options())
+
+    def values(gamma):
+        return answer(estimator(gamma).fit(X, y), X[:QUERIES])
+
+    if "one row" in cell.interface:
+        model = estimator(cell.gamma).fit(X, y)
+        return lambda: [model.predict(X[at : at + 1])[0] for at in range(QUERIES)]
+    if cell.interface in ("sweep", "GridSearchCV"):
+        jobs = -1 if cell.interface == "sweep" and cell.rows > SIZES[0] else None
+        search = GridSearchCV(estimator(cell.gamma), grid(cell), cv=folds(X), n_jobs=jobs)
+        return lambda: answer(search.fit(X, y).best_estimator_, X[:QUERIES])
+    factors = {"vmap": 0.5 ** np.arange(BATCH), "grad": [1, 0.99, 1.01]}.get(cell.interface, [1])
+    return lambda: [values(cell.gamma * factor) for factor in factors][0]  # noqa: RUF015
+
+
+def rivals(cell, peers):
+    """By name, the modules that have this cell's learner."""
+    homes = {
+        "KernelRidge": "kernel_ridge",
+        "KernelPCA": "decomposition",
+        "GDA": None,
+        "KernelPerceptron": None,
+    }
+    found, home = {}, homes.get(cell.learner, "svm")
+    if "sklearn" in peers and home:
+        found["sklearn"] = importlib.import_module(f"sklearn.{home}")
+        if (cell.learner, cell.kernel) == ("SVC", "linear"):
+            found["LinearSVC"] = found["sklearn"].LinearSVC
+    if "onedal" in peers and home == "svm" and cell.learner != "OneClassSVM" and cell.kernel != "laplacian":
+        found["onedal"] = importlib.import_module("sklearnex.svm")
+    return found
+
+
+def run(names, folder, peers):
+    print("| case | rows | first, s | warm, s | peers, s | fastest over kgpu's |\n|---|--:|--:|--:|---|--:|")
+    is_right = True
+    warnings.simplefilter("ignore")
+    for cell in (cell for name in names for cell in GROUPS[name] if cell.exists):
+        X, y = cell.data()
+        call = ours(cell, X, y)
+        first, found = timed(lambda call=call: np.asarray(call()))
+        warm, times, agrees = best_time(lambda call=call: np.asarray(call()), patience=1), {}, True
+        for name, module in rivals(cell, peers).items():
+            call = theirs(cell, X.astype(np.float32) if name == "onedal" else X, y, module)
+            seconds, expected = timed(call)
+            times[name] = seconds if seconds > 1 else best_time(call, patience=1)
+            # LIBSVM is the reference. With an indefinite kernel, each library finds its own optimum.
+            if name == "sklearn" and cell.kernel != "sigmoid":
+                agrees = np.corrcoef(np.ravel(found), np.ravel(expected))[0, 1] >= LEAST_AGREEMENT
+        is_right &= agrees
+        shown = ", ".join(f"{name} {seconds:.3g}" for name, seconds in times.items())
+        ratio = f"{min(times.values()) / warm:.2f}" if times else ""
+        ratio += "" if agrees else " DISAGREES"
+        print(f"| {cell} | {cell.rows:,} | {first:.2f} | {warm:.3g} | {shown} | {ratio} |", flush=True)
+    return is_right
