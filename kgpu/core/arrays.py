@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 # A NumPy array, a JAX array or a tracer: their stubs share no useful supertype.
 Array: TypeAlias = Any
@@ -23,6 +24,9 @@ Tree: TypeAlias = Any
 # padding that nothing reads takes no memory.
 _MAPPED_BYTES = 1 << 18
 
+with jax.core.eval_context():
+    _NO_TRANSFORMATION = get_opaque_trace_state()
+
 
 def is_traced(*trees: Tree) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
@@ -31,6 +35,8 @@ def is_traced(*trees: Tree) -> bool:
 
 def tracers(tree: Tree) -> list[Array]:
     """The leaves that are being traced."""
+    if get_opaque_trace_state() == _NO_TRANSFORMATION:  # This is much quicker than looking.
+        return []
     return [leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_whole) if isinstance(leaf, jax.core.Tracer)]
 
 
@@ -39,9 +45,28 @@ def _is_whole(node: Any) -> bool:
     return getattr(node, "is_known", False)
 
 
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
+class Scopes:
+    """Several context managers as one, at a fraction of the cost of an `ExitStack`."""
+
+    def __init__(self, *scopes: Any) -> None:
+        self._scopes = scopes
+
+    def __enter__(self) -> None:
+        for scope in self._scopes:
+            scope.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        for scope in reversed(self._scopes):
+            scope.__exit__(None, None, None)
+
+
+def untraced() -> Any:
     """Here JAX computes on known values at once, even inside `jit`, and heeds no mesh of the user's."""
+    return jax.core.eval_context() if jax.sharding.get_abstract_mesh().empty else _without_mesh()
+
+
+@contextlib.contextmanager
+def _without_mesh() -> Iterator[None]:
     with jax.core.eval_context(), jax.set_mesh(None):
         yield
 

@@ -21,6 +21,8 @@ from kgpu.core.threads import spread
 AXIS = "rows"
 # Rows fetched from resident data at a time. Every device holds that many for a moment.
 FETCHED_ROWS = 4096
+# An array up to this size is sooner passed to each call than placed once.
+PASSED_ENTRIES = 1 << 14
 
 
 def is_resident(value: Any) -> bool:
@@ -57,7 +59,9 @@ def everywhere(mesh: Mesh) -> NamedSharding:
 def placed(tree: Tree, mesh: Mesh | None) -> Tree:
     """`tree` on the default device, or whole on every device of the mesh. Shared rows stay as they are."""
     if mesh is None:
-        return jax.device_put(tree)
+        return jax.tree.map(
+            lambda leaf: jax.device_put(leaf) if np.size(leaf) > PASSED_ENTRIES else leaf, tree
+        )
     return jax.tree.map(
         lambda leaf: leaf if mesh_of(leaf) else jax.device_put(np.asarray(leaf), everywhere(mesh)), tree
     )
@@ -105,10 +109,10 @@ def _take(mesh: Mesh | None, X: Array, index: Array) -> Array:
 
 
 def window(X: Array, start: int, height: int) -> Array:
-    """`height` rows from `start`, on the device. Past the end they are only padding."""
+    """`height` rows from `start`. Past the end they are only padding."""
     if isinstance(X, jax.Array):
         return _take(None, X, np.minimum(np.arange(start, start + height, dtype=np.int32), len(X) - 1))
-    return jax.device_put(pad_rows(X[start : start + height], height))
+    return pad_rows(X[start : start + height], height)
 
 
 def by_share(function: Callable[[jax.Array], jax.Array], X: jax.Array) -> jax.Array:
@@ -117,7 +121,7 @@ def by_share(function: Callable[[jax.Array], jax.Array], X: jax.Array) -> jax.Ar
 
     def own(at: int) -> jax.Array:
         with jax.default_device(shards[at].device), untraced():
-            return function(shards[at].data)
+            return jax.device_put(function(shards[at].data))
 
     parts = spread(own, len(shards), len(shards))
     return parts[0] if mesh is None else joined(parts, mesh)

@@ -1,19 +1,19 @@
 """Float64 arrays for callers who may have `jax_enable_x64` off. `seal.in_float64` computes with them."""
 
-import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced, untraced
+from kgpu.core.arrays import Array, Scopes, Tree, is_traced, untraced
 
 
 def default_float() -> np.dtype:
     """The caller's float type: float32, or float64 with x64 on."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+    return np.dtype(np.float64 if jax.enable_x64.value else np.float32)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -102,30 +102,53 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
-@contextlib.contextmanager
-def float64_scope() -> Iterator[None]:
-    """In this thread: allow float64, give every product its full precision (no TF32), and lift the strict
-    modes that a user may have chosen for their own code."""
-    with (
-        jax.enable_x64(True),
-        jax.default_matmul_precision("highest"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.transfer_guard("allow"),
-    ):
-        yield
+# What float64 code needs of JAX's settings: every product at its full precision (no TF32), and none of the
+# strict modes that a user may have chosen for their own code.
+_SETTINGS = (
+    (jax.enable_x64, True),
+    (jax.default_matmul_precision, "highest"),
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+)
+_GUARDS = (
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_device,
+    jax.transfer_guard_device_to_host,
+)
 
 
-@contextlib.contextmanager
-def at_once() -> Iterator[None]:
+def float64_scope() -> Scopes:
+    """In this thread, allow float64 and make the other settings above."""
+    return Scopes(
+        *(setting(value) for setting, value in _SETTINGS if setting.value != value),
+        *(guard("allow") for guard in _GUARDS if guard.value not in (None, "allow")),
+    )
+
+
+def at_once() -> Scopes:
     """`float64_scope` for known values."""
-    with float64_scope(), untraced():
-        yield
+    return Scopes(float64_scope(), untraced())
+
+
+_wants_numpy = contextvars.ContextVar("wants_numpy", default=False)
+
+
+def on_host(method: Callable[..., Array], *args: Any) -> Array:
+    """A model's method, for a caller that will go on in NumPy. A known result need not be a JAX array."""
+    token = _wants_numpy.set(True)
+    try:
+        return method(*args)
+    finally:
+        _wants_numpy.reset(token)
 
 
 def as_result(array: Array) -> jax.Array:
     """`array` as a JAX array of the caller's float type, without compiling anything."""
     if is_traced(array):
         return array
-    with np.errstate(over="ignore"), untraced():
-        return jax.device_put(np.asarray(array, default_float()))
+    with np.errstate(over="ignore"):
+        array = np.asarray(array, default_float())
+    if _wants_numpy.get():
+        return array
+    with untraced():
+        return jax.device_put(array)

@@ -1,6 +1,5 @@
 """Rows of the Gram matrix, kept for reuse when the kernel is costly."""
 
-import functools
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -8,12 +7,10 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, fused, paste, pick, put, steps_to_cover, take
+from kgpu.core.loops import cut, paste, put, steps_to_cover, take
 from kgpu.gram.operator import Gram
-from kgpu.gram.tiles import Tile
+from kgpu.gram.tiles import Tile, subtract_rows
 
-# Rows added to a sum in one pass over it. More would save little traffic and compile more code.
-UNROLL = 8
 # The time to read a cached value, in units of `Gram.cost`.
 READ_COST = 0.6
 NEVER = np.iinfo(np.int32).min
@@ -78,31 +75,3 @@ class RowCache(NamedTuple):
         """`out` less the rows at the first `count` of `positions`, times `weights` (0 after that)."""
         slots = lax.rem(jnp.maximum(take(self.serial, positions), 0), jnp.maximum(self.capacity, 1))
         return subtract_rows(out, self.store, self.capacity, tiles, slots, weights, count)
-
-
-def subtract_rows(
-    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, count: Array
-) -> Array:
-    """`out` less the first `count` rows at `slots`, times `weights`, on the first `tiles` tiles."""
-    passes = steps_to_cover(count, UNROLL)
-    return fused(_subtract_rows, out, store, capacity, tiles, slots, weights.astype(store.dtype), passes)
-
-
-def _subtract_rows(
-    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, passes: Array
-) -> Array:
-    height = store.shape[1]
-
-    def add(first_slot: Array, index: Array, total: Array) -> Array:
-        for offset in range(UNROLL):
-            at = index * UNROLL + offset
-            total += pick(weights, at) * pick(store, first_slot + pick(slots, at))
-        return total
-
-    def update(along: Array, out: Array) -> Array:
-        total = lax.fori_loop(
-            np.int32(0), passes, functools.partial(add, along * capacity), jnp.zeros(height, store.dtype)
-        )
-        return paste(out, cut(out, along * height, height) - total, along * height)
-
-    return lax.fori_loop(np.int32(0), tiles, update, out)

@@ -13,7 +13,8 @@ import numpy as np
 from kgpu.core.arrays import Tree, is_key
 from kgpu.io.record import Record, Store
 from kgpu.io.values import NotPlain, read_dtype, write_dtype, write_value
-from kgpu.kernels.base import Kernel, Multiple, Product, Sum
+from kgpu.kernels.algebra import Multiple, Product, Sum
+from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
 from kgpu.kernels.custom import Custom, Precomputed, Warped
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid

@@ -1,4 +1,4 @@
-"""What every kernel offers, and the algebra of sums, products and multiples."""
+"""What every kernel offers."""
 
 import abc
 import math
@@ -14,7 +14,6 @@ from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double, as_result, cast
-from kgpu.core.pytree import pytree, replace
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse, carried
 
@@ -93,6 +92,8 @@ class Kernel(abc.ABC):
     __array_ufunc__ = None
     # Whether the formula goes through the coordinates with `fold`.
     folds: ClassVar[bool] = False
+    # Whether `in_numpy` works, which it does for a family's kernel whose profile goes by `namespace`.
+    has_numpy: ClassVar[bool] = False
 
     @abc.abstractmethod
     def formula(self, x: Tree, z: Tree) -> Array:
@@ -139,6 +140,10 @@ class Kernel(abc.ABC):
         """The Gram matrix of two sets of features."""
         return self.pairwise(A, B)
 
+    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        """The Gram matrix of a few rows, without JAX's cost for each call. Only if `has_numpy`."""
+        raise NotImplementedError
+
     def rounding(self, features: Tree) -> Rounding:
         """The sizes that decide how far rounding moves the result of `cross`."""
         size = jnp.abs(jax.vmap(self.formula)(features, features))
@@ -179,9 +184,13 @@ class Kernel(abc.ABC):
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For the built-in `sum`.
 
     def __add__(self, other: "Kernel") -> "Kernel":
+        from kgpu.kernels.algebra import Sum  # Which is a kernel itself.
+
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
 
     def __mul__(self, other: Any) -> "Kernel":
+        from kgpu.kernels.algebra import Multiple, Product
+
         return Product(self, other) if isinstance(other, Kernel) else Multiple(other, self)
 
     __rmul__ = __mul__
@@ -232,131 +241,3 @@ def _gram(kernel: Kernel, X: Array, Z: Array) -> Array:
 def _diagonal(kernel: Kernel, X: Array) -> Array:
     rows = kernel.warp(widest(X))
     return jax.vmap(kernel.formula)(rows, rows)
-
-
-def resolve_part(kernel: Any, sample: Sample) -> Kernel:
-    """Resolve a kernel that is part of another."""
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be a kernel such as kgpu.RBF(), but is {kernel!r}")
-    return kernel.resolve(sample)
-
-
-@pytree
-class _Pair(Kernel):
-    """Two kernels joined entry by entry. Rows and features are pairs, one half for each."""
-
-    left: Kernel
-    right: Kernel
-
-    @abc.abstractmethod
-    def join(self, left: Array, right: Array) -> Array: ...
-
-    def formula(self, x: Tree, z: Tree) -> Array:
-        return self.join(self.left.formula(x[0], z[0]), self.right.formula(x[1], z[1]))
-
-    def resolve(self, sample: Sample) -> Self:
-        return replace(self, left=resolve_part(self.left, sample), right=resolve_part(self.right, sample))
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        (a, b), (c, d) = self.left.interval, self.right.interval
-        return max(a, c), min(b, d)
-
-    @property
-    def has_product(self) -> bool:
-        return self.left.has_product or self.right.has_product
-
-    @property
-    def tolerates_float32(self) -> bool:
-        return self.left.tolerates_float32 and self.right.tolerates_float32
-
-    @property
-    def is_indefinite(self) -> bool:
-        return self.left.is_indefinite or self.right.is_indefinite
-
-    @property
-    def takes_sparse(self) -> bool:
-        return self.left.takes_sparse and self.right.takes_sparse
-
-    def warp(self, X: Array) -> Tree:
-        return self.left.warp(X), self.right.warp(X)
-
-    def embed(self, rows: Tree, anchors: Tree) -> Tree:
-        return self.left.embed(rows[0], anchors[0]), self.right.embed(rows[1], anchors[1])
-
-    def cross(self, A: Tree, B: Tree) -> Array:
-        return self.join(self.left.cross(A[0], B[0]), self.right.cross(A[1], B[1]))
-
-    def rounding(self, features: Tree) -> Rounding:
-        left, right = self.left.rounding(features[0]), self.right.rounding(features[1])
-        return Rounding(self.join(left.size, right.size), left.amplification + right.amplification)
-
-
-@pytree
-class Sum(_Pair):
-    """k(x, z) = left(x, z) + right(x, z). Written `left + right`."""
-
-    def join(self, left: Array, right: Array) -> Array:
-        return left + right
-
-
-@pytree
-class Product(_Pair):
-    """k(x, z) = left(x, z) right(x, z). Written `left * right`."""
-
-    def join(self, left: Array, right: Array) -> Array:
-        return left * right
-
-
-class Wrapper(Kernel):
-    """A kernel that hands its rows and features to the one inside it."""
-
-    kernel: Kernel
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return self.kernel.interval
-
-    @property
-    def has_product(self) -> bool:
-        return self.kernel.has_product
-
-    @property
-    def tolerates_float32(self) -> bool:
-        return self.kernel.tolerates_float32
-
-    @property
-    def is_indefinite(self) -> bool:
-        return self.kernel.is_indefinite
-
-    def embed(self, rows: Tree, anchors: Tree) -> Tree:
-        return self.kernel.embed(rows, anchors)
-
-
-@pytree
-class Multiple(Wrapper):
-    """k(x, z) = weight kernel(x, z). Written `weight * kernel`."""
-
-    weight: Any
-    kernel: Kernel
-
-    def formula(self, x: Tree, z: Tree) -> Array:
-        return self.weight * self.kernel.formula(x, z)
-
-    def resolve(self, sample: Sample) -> Self:
-        weight = sample.checks.number("a kernel's weight", self.weight, sign="non-negative")
-        return replace(self, weight=weight, kernel=resolve_part(self.kernel, sample))
-
-    @property
-    def takes_sparse(self) -> bool:
-        return self.kernel.takes_sparse
-
-    def warp(self, X: Array) -> Tree:
-        return self.kernel.warp(X)
-
-    def cross(self, A: Tree, B: Tree) -> Array:
-        return self.weight * self.kernel.cross(A, B)
-
-    def rounding(self, features: Tree) -> Rounding:
-        inner = self.kernel.rounding(features)
-        return inner._replace(size=self.weight * inner.size)

@@ -14,7 +14,8 @@ from kgpu.core.precision import as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
-from kgpu.kernels.base import Kernel, Rounding, Sample, Wrapper, resolve_part, widest
+from kgpu.kernels.algebra import Wrapper, resolve_part
+from kgpu.kernels.base import Kernel, Rounding, Sample, widest
 
 # How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
 # was computed in low precision.

@@ -4,9 +4,10 @@ import abc
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array
+from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import check_integer
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.sparse import Sparse, entries, sparse_products
@@ -57,6 +58,9 @@ class DotProductKernel(Kernel):
     def cross(self, A: Array, B: Array) -> Array:
         return self.profile(inner_products(A, B))
 
+    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        return self.profile((X * self.weights) @ Z.T)
+
     def rounding(self, features: Array) -> Rounding:
         return self.rounding_at((entries(features) ** 2).sum(axis=1))
 
@@ -82,6 +86,8 @@ class _AffineKernel(DotProductKernel):
     gamma: Any
     coef0: Any
 
+    has_numpy = True
+
     @property
     def weights(self) -> Array:
         return self.gamma
@@ -103,7 +109,7 @@ class Polynomial(_AffineKernel):
         return self.resolve_affine(sample)
 
     def profile(self, product: Array) -> Array:
-        return lax.integer_pow(product + self.coef0, int(self.degree))
+        return (product + self.coef0) ** int(self.degree)
 
     def rounding_at(self, squared_norm: Array) -> Rounding:
         size = lax.integer_pow(squared_norm + jnp.abs(self.coef0), int(self.degree))
@@ -125,7 +131,7 @@ class Sigmoid(_AffineKernel):
         return True
 
     def profile(self, product: Array) -> Array:
-        return jnp.tanh(product + self.coef0)
+        return namespace(product).tanh(product + self.coef0)
 
     def rounding_at(self, squared_norm: Array) -> Rounding:
         # XLA's float32 tanh is itself good to only a few ulp.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array
+from kgpu.core.arrays import Array, namespace
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.lockstep import highest
 from kgpu.core.pytree import pytree, replace, static
@@ -96,6 +96,10 @@ class RadialKernel(Kernel):
             lambda: self.profile(jnp.where(is_same, 0, squared)),
         )
 
+    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        apart = X[:, None] - Z
+        return self.profile(np.square(apart, out=apart) @ np.broadcast_to(self.weights, X.shape[1:]))
+
     def rounding(self, features: Points) -> Rounding:
         norm = features.squared_norm
         amplification = jnp.sqrt(lax.stop_gradient(norm) / CLOSE) if self.has_cusp else 2 * norm
@@ -124,6 +128,8 @@ class RBF(RadialKernel):
 
     gamma: Any = None
 
+    has_numpy = True
+
     @classmethod
     def from_sigma(cls, sigma: Any) -> Self:
         """k(x, z) = exp(-r^2 / (2 sigma^2))."""
@@ -138,7 +144,7 @@ class RBF(RadialKernel):
         return self.gamma
 
     def profile(self, squared_distance: Array) -> Array:
-        return jnp.exp(-squared_distance)
+        return namespace(squared_distance).exp(-squared_distance)
 
 
 @pytree

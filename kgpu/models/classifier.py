@@ -9,6 +9,7 @@ import numpy as np
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels, as_vector, index_of_decisions
+from kgpu.core.precision import on_host
 
 
 class Classifier(abc.ABC):
@@ -27,7 +28,7 @@ class Classifier(abc.ABC):
 
     def predict_index(self, X: Any) -> Array:
         """Each row's index into `classes`. Under a transformation it is -1 where the input was invalid."""
-        return index_of_decisions(self.decision_function(X))
+        return index_of_decisions(on_host(self.decision_function, X))
 
     def predict(self, X: Any) -> Array:
         """Each row's label, as it was given to `fit`."""

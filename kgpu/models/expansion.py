@@ -1,6 +1,7 @@
 """What every learner fits: f(x) = k(x, points) @ coef + intercept."""
 
 import functools
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,7 +25,7 @@ from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import choices, default_device
 from kgpu.core.lockstep import even_width
 from kgpu.core.loops import cut, paste, pick
-from kgpu.core.placement import fetch, window
+from kgpu.core.placement import fetch, placed, window
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
@@ -48,6 +49,8 @@ from kgpu.kernels.base import ANCHORS, Kernel
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
+# Up to this many new rows x points x features, NumPy is done before a call to the device would be.
+NUMPY_ENTRIES = 1 << 17
 
 
 class KernelOverflow(ValueError):
@@ -101,13 +104,19 @@ class Expansion:
             return in_float64(
                 _map_sealed, X, finish, self, precision, if_known(self.careful), args, rowwise=True
             )
-        return in_float64(self._map_known, finish, precision, X, args)
+        return in_float64(functools.partial(self._map_known, finish, precision), X, args)
 
     def at_points(self, finish: Any, *args: Tree) -> Array:
         """`map` on the expansion's own points, never in float32."""
         return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
+        is_dense = self.kernel.has_numpy and isinstance(X, np.ndarray)
+        if is_dense and X.size * self.coef.shape[0] <= NUMPY_ENTRIES and (few := self._on_host):
+            kernel, points, by_group = few
+            with np.errstate(all="ignore"):
+                sums = kernel.in_numpy(X.astype(np.float64), points) @ by_group
+                return finish(sums.reshape(len(X), self.groups, -1), *args)
         kernel, anchors, slabs = self._on_device()
         height = self._height(X)
         ladder = self._ladder(anchors, height, float32=True)
@@ -137,6 +146,23 @@ class Expansion:
         return ladder_for(self.kernel, anchors, height if self.is_small else SMALL, float32)
 
     @functools.cached_property
+    def _on_host(self) -> tuple[Kernel, np.ndarray, np.ndarray] | None:
+        """The kernel, the points in use, and a column of coefficients for each sum, unless those are many."""
+
+        def build(kernel: Kernel, points: Array, coef: np.ndarray, group: np.ndarray) -> Tree:
+            used = np.flatnonzero(coef.any(axis=1))
+            by_group = np.zeros((len(used), self.groups, coef.shape[1]))
+            by_group[np.arange(len(used)), group[used]] = coef[used]
+            return (
+                kernel,
+                fetch(points, used).astype(np.float64),
+                by_group.reshape(-1, self.groups * coef.shape[1]),
+            )
+
+        is_few = self.groups * math.prod(self.coef.shape) <= NUMPY_ENTRIES
+        return in_float64(build, self.kernel, self.points, self.coef, self.group) if is_few else None
+
+    @functools.cached_property
     def _copies(self) -> dict[Any, Any]:
         return {}
 
@@ -146,8 +172,9 @@ class Expansion:
                 points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
             index, weights, tile_group, tiles = _lay_out(coef, group, self.groups, None)
             width = _width(self.groups)
+            most = min(SLAB_POINTS, SMALL + self.groups * width) if self.is_small else SLAB_POINTS
             per_slab = max(
-                1, min(SLAB_ENTRIES // max(entries(points).shape[1], coef.shape[1]), SLAB_POINTS) // width
+                1, min(SLAB_ENTRIES // max(entries(points).shape[1], coef.shape[1]), most) // width
             )
 
             def slab(first: int) -> _Slab:
@@ -158,14 +185,14 @@ class Expansion:
                 return _Slab(rows, pad_rows(weights[part], per_slab * width), groups, np.int32(last - first))
 
             slabs = [slab(first) for first in range(0, max(tiles, 1), per_slab)]
-            return jax.device_put((kernel, kernel.warp(_anchors(points, index, tiles * width)), slabs))
+            return placed((kernel, kernel.warp(_anchors(points, index, tiles * width)), slabs), None)
 
         if (key := (default_device(), _width(self.groups))) not in self._copies:
             self._copies[key] = in_float64(build, self.kernel, self.points, self.coef, self.group)
         return self._copies[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_copies"}
+        return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
 
 
 def _width(groups: int) -> int:

@@ -34,6 +34,10 @@ class KernelPCA(SpectralLearner):
 
     target = None
 
+    @property
+    def eigenvalues_used(self) -> int | None:
+        return self.n_components
+
     def checked(self, data: Weighed, checks: Checks) -> "KernelPCA":
         most = min(len(data.weight), self.basis or np.inf)
         if self.n_components is not None:

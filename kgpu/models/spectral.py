@@ -50,6 +50,11 @@ class SpectralLearner(Learner):
     def is_centred(self) -> bool:
         return True
 
+    @property
+    def eigenvalues_used(self) -> int | None:
+        """How many of the largest, if not all."""
+        return None
+
     @abc.abstractmethod
     def checked(self, data: Weighed, checks: Checks) -> Any:
         """This learner, with its numbers checked."""
@@ -101,7 +106,7 @@ class SpectralLearner(Learner):
             data = plain.weigh(run[0].learner.kernel, run[0].weight, Checks())
             learners = [_admit(learner, data, Checks()) for learner, _ in run]
             heed_stop()
-            shared = in_float64(_decompose, learners, data, np.flatnonzero(data.weight), np.False_)
+            shared = in_float64(_decompose, learners, data, np.flatnonzero(data.weight), np.False_, True)
             for learner in learners:
                 model = in_float64(
                     lambda *args, shared=shared: _finish(shared, *args),
@@ -143,7 +148,7 @@ class _Shared(NamedTuple):
 
 
 def _decompose(
-    learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray, weight_moves: Array
+    learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray, weight_moves: Array, is_known: bool
 ) -> _Shared:
     first, count = learners[0], len(rows)
     # A little padding lets folds share a program. A size class would treble the time of `eigh`.
@@ -155,10 +160,10 @@ def _decompose(
     space, is_finite, careful = make_space(
         first.is_centred, first.basis and min(first.basis, size), gram, rows, weight, weight_moves
     )
-    is_needed = any(learner.needs_spectrum(len(space.matrix), len(learners) > 1) for learner in learners)
-    return _Shared(
-        space, Spectrum.of(space.matrix, space.noise) if is_needed else None, is_finite, careful, rows, weight
-    )
+    spectrum, used = None, [learner.eigenvalues_used or size for learner in learners]
+    if any(learner.needs_spectrum(len(space.matrix), len(learners) > 1) for learner in learners):
+        spectrum = Spectrum.first(max(used) if is_known else size, space.matrix, space.noise)
+    return _Shared(space, spectrum, is_finite, careful, rows, weight)
 
 
 def _fit(
@@ -170,7 +175,12 @@ def _fit(
     is_compact: bool,
 ) -> Any:
     return _finish(
-        _decompose([learner], data, rows, weight_moves), learner, data, valid, weight_moves, is_compact
+        _decompose([learner], data, rows, weight_moves, is_compact),
+        learner,
+        data,
+        valid,
+        weight_moves,
+        is_compact,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kgpu.kernels.base import Multiple, Product, Sum
+from kgpu.kernels.algebra import Multiple, Product, Sum
 
 LONGEST = 60
 # The entries of an array that are written out.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kgpu.core.devices import choices
-from kgpu.core.precision import default_float, is_float
+from kgpu.core.precision import default_float, is_float, on_host
 from kgpu.core.pytree import fingerprint
 from kgpu.core.threads import spread
 from kgpu.models.expansion import KernelOverflow
@@ -104,7 +104,9 @@ class Trials:
         try:
             if info.status < Status.OVERFLOW:
                 decisions = (
-                    decisions_of(model, rows) if known is None else known[self._study.folds[fold].test]
+                    on_host(decisions_of, model, rows)
+                    if known is None
+                    else known[self._study.folds[fold].test]
                 )
                 decisions = np.asarray(decisions, default_float())
                 return Trial(

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels
-from kgpu.core.precision import float64_scope
+from kgpu.core.precision import float64_scope, on_host
 from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
@@ -123,7 +123,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         """What a model's method gives for X, with all of float64's digits."""
         rows = self._new_rows(X)
         with float64_scope():
-            return np.array(method(rows))
+            return np.array(on_host(method, rows))
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A name such as `kernel__gamma` reaches a field of a kgpu kernel."""

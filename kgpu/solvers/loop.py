@@ -11,12 +11,13 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, is_traced
 from kgpu.core.compile import program
-from kgpu.core.devices import choices
+from kgpu.core.devices import Choices, choices
 from kgpu.core.lockstep import highest
 from kgpu.core.loops import put, when
 from kgpu.core.placement import replicated
 from kgpu.core.threads import spares
 from kgpu.gram.operator import Gram
+from kgpu.gram.precision import SMALL
 from kgpu.solvers.method import Method
 from kgpu.solvers.problem import Limits, Problems
 from kgpu.solvers.status import Status
@@ -58,7 +59,7 @@ class Run(NamedTuple):
     index: Array  # the problem under way; in lockstep, the first
     is_begun: Array
     state: Any
-    workspace: Any  # kept only where problems follow one another
+    workspace: Any  # or None, where it is not kept
     table: Array  # flattened, with a second column for K b if the problems want it
     reports: Array  # a row per problem
 
@@ -112,13 +113,20 @@ def _visit(plan: Plan, job: Job, stop: Array, carry: tuple[Run, Array]) -> tuple
     ), turn.allowance
 
 
+def _keeps_workspace(method: Method, problems: Problems) -> bool:
+    """A small one is sooner made again after each pause than passed in and out."""
+    return problems.is_chain or method.size > SMALL
+
+
 def _attend(
     method: Method, job: Job, is_begun: Array, allowance: Array, index: Array, state: Any, workspace: Any
 ) -> _Turn:
     gram, problems = job.gram, job.problems
     (problem, cells), follows = problems.build(index, method.size), problems.follows(index)
-    if problems.is_chain:
-        workspace = when(~is_begun & ~follows, functools.partial(method.workspace, gram, problem), workspace)
+    is_kept = _keeps_workspace(method, problems)
+    if is_kept:
+        is_due = ~is_begun if follows is None else ~is_begun & ~follows
+        workspace = when(is_due, functools.partial(method.workspace, gram, problem), workspace)
     else:
         workspace = method.workspace(gram, problem, None)
 
@@ -159,7 +167,7 @@ def _attend(
     )
     return _Turn(
         state=state,
-        workspace=workspace if problems.is_chain else None,
+        workspace=workspace if is_kept else None,
         cells=cells,
         values=jnp.stack([coef, problem.linear - gradient][: 1 + problems.wants_products], axis=1),
         report=jnp.stack(report),
@@ -168,16 +176,22 @@ def _attend(
     )
 
 
-@jax.jit(static_argnums=0)
-def _run_like(plan: Plan, job: Job) -> Run:
+@functools.lru_cache(maxsize=256)
+def _run_like(plan: Plan, chosen: Choices, structure: Any, *leaves: Any) -> Run:
+    """The shapes of a run, given those of a job."""
+    job = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    return jax.eval_shape(functools.partial(_first_run, plan), job)
+
+
+def _first_run(plan: Plan, job: Job) -> Run:
     method, problems = plan.method, job.problems
     job = jax.tree.map(lambda leaf: leaf[0], job) if plan.stack else job
     gram = job.gram.surveyed()
     problem, _ = job.problems.build(np.int32(0), method.size)
     workspace = method.workspace(gram, problem, None)
     state = method.init(gram, problem, workspace, problem.linear, None, None)
-    state = _stacked(state, plan.lanes if plan.lanes > 1 else 0)
-    workspace = workspace if problems.is_chain else None
+    workspace = workspace if _keeps_workspace(method, problems) else None
+    state, workspace = _stacked((state, workspace), plan.lanes if plan.lanes > 1 else 0)
     table = jnp.zeros((math.prod(job.problems.table_shape), 1 + problems.wants_products))
     parts = state, workspace, table, jnp.zeros((job.problems.room, len(Report._fields)))
     return Run(np.int32(0), np.False_, *_stacked(parts, plan.stack))
@@ -189,7 +203,17 @@ def _stacked(tree: Tree, count: int) -> Tree:
 
 def blank_run(plan: Plan, job: Job) -> Run:
     """A run that has not begun."""
-    like, traced = _run_like.eval_shape(plan, job), is_traced(job)
+    leaves, structure = jax.tree.flatten(job)
+    traced = is_traced(leaves)
+    like = _run_like(
+        plan,
+        choices(),
+        structure,
+        *(
+            (np.shape(leaf), jnp.result_type(leaf) if isinstance(leaf, int | float) else leaf.dtype)
+            for leaf in leaves
+        ),
+    )
 
     def zeros(leaf: Any) -> Array:
         return (jnp if traced or leaf.size > HOST_ZEROS else np).zeros(leaf.shape, leaf.dtype)

@@ -13,9 +13,9 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.loops import cut, paste, put, steps_to_cover, take, to_front
-from kgpu.gram.cache import READ_COST, subtract_rows
+from kgpu.gram.cache import READ_COST
 from kgpu.gram.operator import Gram
-from kgpu.gram.tiles import Columns
+from kgpu.gram.tiles import Columns, subtract_rows
 from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
 from kgpu.solvers.pairs import pair_steps, step_cost

@@ -14,6 +14,7 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.compile import program
 from kgpu.core.derivatives import with_tangent, without_derivative
+from kgpu.core.devices import choices
 
 EPS = float(np.finfo(np.float64).eps)
 # Eigenvalues this close, relative to the largest, are tied: their vectors do not turn into each other.
@@ -22,6 +23,8 @@ TIED = 1e-12
 NEARLY_TIED = 1e-7
 # Steps of Lanczos for the extreme eigenvalues. Each is a pass over the matrix.
 LANCZOS_STEPS = 32
+# On a CPU, ARPACK finds one eigenvalue in this many sooner than `eigh` does all, if so many restarts suffice.
+FEW, RESTARTS = 32, 30
 
 
 def _first_order(value: Tree, matrix: Array) -> Tree:
@@ -41,6 +44,22 @@ class Spectrum(NamedTuple):
     def of(cls, matrix: Array, noise: Array = 0.0) -> Self:
         values, vectors = _eigh(constant(matrix))
         return cls(values, vectors, noise)
+
+    @classmethod
+    def first(cls, count: int, matrix: Array, noise: Array) -> Self:
+        """At least `count` of the largest, for a known matrix. With fewer than all there is no derivative."""
+        if len(matrix) < FEW * max(count, 16) or choices().lanes > 1:
+            return cls.of(matrix, noise)
+        from scipy.sparse.linalg import ArpackError, eigsh
+
+        start = np.random.default_rng(0).normal(size=len(matrix))
+        try:
+            values, vectors = eigsh(
+                np.asarray(matrix), count, which="LA", v0=start, maxiter=RESTARTS, tol=TIED
+            )
+        except ArpackError:  # The spectrum is too flat.
+            return cls.of(matrix, noise)
+        return cls(values[::-1], vectors[:, ::-1], noise)
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
