@@ -1,7 +1,19 @@
+import os
+import shutil
+import tempfile
+
 import jax
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure(config):
+    """Most of the time goes on compiling, so the modules and processes of a run share their programs."""
+    if not hasattr(config, "workerinput"):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp()
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

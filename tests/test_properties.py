@@ -1,8 +1,10 @@
 """Seeded properties that hold for any data."""
 
+import jax
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 import kgpu
 from tests.support import assert_close, blobs, rbf, true_gap
@@ -55,3 +57,47 @@ def test_a_weight_is_a_repeated_row(seed, scaling):
     assert_close(
         learner.fit(X, y, sample_weight=weight).decision_function(X), repeated.decision_function(X), atol=1e-5
     )
+
+
+@quick
+@given(seeds, st.sampled_from([kgpu.RBF(0.2), kgpu.Linear()]))
+def test_padding_and_storage_do_not_matter(seed, kernel):
+    X, y = blobs(60, seed=seed)
+    X, learner = X * (np.abs(X) > 0.5), kgpu.SVC(kernel, solver=TIGHT)
+    expected = np.asarray(learner.fit(X, y).decision_function(X))
+    # Rows without weight make it a problem for working sets, and columns of zeros keep it sparse.
+    padded = learner.fit(
+        np.resize(X[::-1], (900, 4)), np.resize(y[::-1], 900), sample_weight=np.arange(900) < 60
+    )
+    wide = csr_array(np.pad(X, ((0, 0), (0, 2000))))
+    gram = rbf(X, X, 0.2) if isinstance(kernel, kgpu.RBF) else X @ X.T
+    for found in (
+        padded.decision_function(X),
+        learner.fit(wide, y).decision_function(wide),
+        kgpu.SVC(kgpu.Precomputed(), solver=TIGHT).fit(gram, y).decision_function(gram),
+    ):
+        assert_close(found, expected, atol=1e-5)
+
+
+@quick
+@given(seeds, st.integers(1, 60))
+def test_batching_does_not_matter(seed, rows):
+    (X, y), Cs = blobs(60, seed=seed, classes=3), np.float32([0.3, 30])
+    new = np.resize(X, (3000, 4))
+
+    def fit(C):
+        return kgpu.SVC(C=C, solver=TIGHT).fit(X, y)
+
+    together = jax.vmap(lambda C: fit(C).pairwise_decisions(new))(Cs)
+    for C, expected in zip(Cs, np.asarray(together), strict=True):
+        assert_close(fit(C).pairwise_decisions(new[:rows]), expected[:rows], atol=1e-5)
+
+
+@quick
+@given(seeds, st.lists(st.text(), min_size=3, max_size=3, unique=True), st.sampled_from([kgpu.SVC, kgpu.GDA]))
+def test_a_saved_model_comes_back(tmp_path_factory, seed, names, learner):
+    (X, y), path = blobs(60, seed=seed, classes=3), tmp_path_factory.getbasetemp() / "model.npz"
+    model = learner().fit(X, np.array(names, object)[y])
+    kgpu.save(model, path)
+    assert_close(kgpu.load(path).decision_function(X), np.asarray(model.decision_function(X)))
+    assert list(kgpu.load(path).predict(X)) == list(model.predict(X))

@@ -219,3 +219,14 @@ def test_the_gradient_at_a_weight_of_zero(learner):
 
 def test_rounding_in_a_nearly_constant_kernel_has_no_rank():
     assert kgpu.GDA(kgpu.RBF(1e-10)).fit(IRIS, SPECIES).rank == 4
+
+
+@pytest.mark.parametrize("gamma", [0.3, 1e4], ids=["falling", "flat"])
+def test_a_few_components_of_many_rows(gamma):
+    X = blobs(600)[0]
+    K = rbf(X, X, gamma)
+    centred = K - K.mean(axis=0) - K.mean(axis=1, keepdims=True) + K.mean()
+    model = kgpu.KernelPCA(kgpu.RBF(gamma), n_components=3).fit(X)
+    values, found = np.linalg.eigvalsh(centred)[:-4:-1], np.asarray(model.transform(X))
+    assert_close(model.eigenvalues, values, rtol=1e-9)
+    assert_close(centred @ found, found * values, atol=1e-4)

@@ -200,3 +200,17 @@ def test_very_many_classes(classes):
     X, y = blobs(3 * classes, classes=classes)
     expected = SVC(tol=1e-7, decision_function_shape="ovo").fit(X, y).decision_function(X[:20])
     assert_close(kgpu.SVC(solver=TIGHT).fit(X, y).pairwise_decisions(X[:20]), expected, atol=1e-4)
+
+
+@both_solvers
+@pytest.mark.parametrize("columns", [4, 2000], ids=["dense", "sparse"])
+def test_a_large_linear_fit(solver, columns):
+    X, y = blobs(1400)
+    rows = X if columns == 4 else scipy.sparse.csr_array(np.pad(X, ((0, 0), (0, columns - 4))))
+    assert true_gap(kgpu.SVC(kgpu.Linear(), C=0.1, solver=solver()).fit(rows, y), X @ X.T, y, 0.1) <= 2e-3
+
+
+def test_tuples_as_labels():
+    X, y = blobs(120)
+    names = np.fromiter([("a", 1), ("b", 2)], object)
+    assert list(kgpu.SVC().fit(X, names[y]).predict(X)) == list(names[kgpu.SVC().fit(X, y).predict(X)])

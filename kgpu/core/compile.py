@@ -17,21 +17,43 @@ if jax.__version_info__ < (0, 11):
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
+# A function's programs are all dropped when it has this many. Each holds megabytes, and hundreds of the
+# memory mappings of which a process may have only so many.
+MOST_PROGRAMS = 32
+
+
+class _Programs:
+    """A function's compiled programs, which JAX frees along with this object."""
+
+    def __init__(self, function: Callable[..., Any], settings: dict[str, Any]) -> None:
+        traces: list[None] = []
+
+        @functools.wraps(function)
+        def counted(*args: Any) -> Any:
+            traces.append(None)
+            return function(*args)
+
+        self.call, self._traces = jax.jit(counted, compiler_options=_OPTIONS, **settings), traces
+        self.compiling: dict[Any, threading.Lock | None] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._traces)
+
+
 def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.jit(**settings)` with the options above, which JAX allows only outside a transformation."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        alone, nested = (
-            jax.jit(function, compiler_options=_OPTIONS, **settings),
-            jax.jit(function, **settings),
-        )
-
-        compiling: dict[Any, threading.Lock | None] = {}
+        nested, current = jax.jit(function, **settings), [_Programs(function, settings)]
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if is_traced(args):
                 return nested(*args)
+            if current[0].count > MOST_PROGRAMS:
+                current[0] = _Programs(function, settings)
+            alone, compiling = current[0].call, current[0].compiling
             if count_sharers() == 1:
                 return alone(*args)
             # Threads that need the same program wait for the first, rather than each compile it.

@@ -10,6 +10,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, is_traced, namespace, size_class
 from kgpu.core.derivatives import with_derivative_of
+from kgpu.core.devices import device_memory
 from kgpu.core.loops import cut, fused, pick, steps_to_cover
 from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double
@@ -18,6 +19,8 @@ from kgpu.core.pytree import pytree, replace, static
 # A matrix stays sparse from this many columns, if at most this share of it is filled. Otherwise a dense
 # product is faster.
 LEAST_WIDTH, MOST_FILLED = 1024, 1 / 16
+# A fit holds about this many copies of the padded rows.
+COPIES = 3
 # Entries of a row taken in one pass over its sums. It divides every size class.
 UNROLL = 8
 # Rows of one side that are made dense at a time, as many as keep them within this many entries.
@@ -56,6 +59,11 @@ class Sparse:
         matrix = csr_array(matrix, dtype=np.float64, copy=True)
         matrix.sum_duplicates()
         count = np.diff(matrix.indptr).astype(np.int32)
+        if (needed := COPIES * 12 * rows * size_class(int(count.max()))) > device_memory():
+            raise ValueError(
+                f"sparse rows are padded to the longest, and row {count.argmax()} has {count.max():,} "
+                f"entries, so X needs about {needed / 1e9:,.0f} GB: drop or shorten the longest rows"
+            )
         is_entry = np.arange(size_class(int(count.max()))) < count[:, None]
         index, values = np.full(is_entry.shape, width, np.int32), np.zeros(is_entry.shape)
         index[is_entry], values[is_entry] = matrix.indices, matrix.data

@@ -79,7 +79,7 @@ def heed_stop() -> None:
 def spread(function: Callable[[int], T], count: int, threads: int, *, share: bool = True) -> list[T]:
     """`[function(i) for i in range(count)]`, taken in order by `threads` threads, this one among them.
 
-    All see this thread's default device and x64 setting. An error or Ctrl-C stops them all. With `share`,
+    All see this thread's context, device and x64 setting. An error or Ctrl-C stops them all. With `share`,
     they count as `threads` sharers, even if there are fewer items.
     """
     items, results, stop, outer = iter(range(count)), {}, threading.Event(), _place.get()
@@ -108,7 +108,9 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
 
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:
-            others = [pool.submit(assist) for _ in range(min(threads, count) - 1)]
+            others = [
+                pool.submit(contextvars.copy_context().run, assist) for _ in range(min(threads, count) - 1)
+            ]
             work()
             for other in others:
                 other.result()

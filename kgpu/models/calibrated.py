@@ -1,6 +1,5 @@
 """Probabilities for any classifier."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from kgpu.core.arrays import Array, constant, count_values, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.folds import deal_rows, make_folds
 from kgpu.core.labels import Labels, index_of_decisions
+from kgpu.core.placement import fetch
 from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
@@ -72,30 +72,19 @@ class Calibrated(Learner):
         reach the folds' fits, but the sigmoids count each row once. The folds do not warn; read `info`.
         """
         data, weight, folds = self._admit(X, y, model.classes, sample_weight)
-        return _calibrate(
-            model,
-            data,
-            1.0 * (weight > 0),
-            folds,
-            *self._fit_folds(data, y, weight, folds, False, is_quiet=True),
-        )
+        with quietly():
+            held_out = self._fit_folds(data, y, weight, folds, False)
+        return _calibrate(model, data, 1.0 * (weight > 0), folds, *held_out)
 
     def _fit_folds(
-        self,
-        data: Any,
-        y: Any,
-        weight: Array,
-        folds: tuple[Array, ...],
-        progress: bool | None,
-        is_quiet: bool = False,
+        self, data: Any, y: Any, weight: Array, folds: tuple[Array, ...], progress: bool | None
     ) -> Iterable[Any]:
         """The folds' held-out decisions, and their status codes."""
 
         def held_out(train: Array, test: Array) -> tuple[Array, Array]:
-            with quietly() if is_quiet else contextlib.nullcontext():  # It holds for one thread only.
-                fold = self.learner.fit(
-                    data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
-                )
+            fold = self.learner.fit(
+                data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
+            )
             return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
 
         if is_traced(self, data.X, y, weight):  # Under `jit`, this compiles the fit once for all the folds.
@@ -153,7 +142,7 @@ class Calibrated(Learner):
 
 
 def _rows(X: Array, index: Array) -> Double:
-    return carried(X[index])
+    return carried(fetch(X, index))
 
 
 def _inputs(model: Any, X: Any) -> Array:

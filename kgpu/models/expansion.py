@@ -1,11 +1,9 @@
 """What every learner fits: f(x) = k(x, points) @ coef + intercept."""
 
 import functools
-import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,37 +12,27 @@ from kgpu.core.arrays import (
     Tree,
     ceil_div,
     constant,
-    count_values,
     is_traced,
-    namespace,
     pad_rows,
-    scatter_rows,
 )
-from kgpu.core.compile import program
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import choices, default_device
 from kgpu.core.lockstep import even_width
-from kgpu.core.loops import cut, paste, pick
 from kgpu.core.placement import fetch, placed, window
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried, entries
-from kgpu.core.tiles import Window, tile_sum
 from kgpu.gram.precision import (
     SMALL,
     Ladder,
     Precision,
-    evaluate,
-    evaluate_whole,
     if_known,
     ladder_for,
-    on_ladder,
     only,
-    prepare,
-    tile_product,
 )
-from kgpu.kernels.base import ANCHORS, Kernel
+from kgpu.kernels.base import Kernel
+from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums, tile_width
 
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
@@ -55,15 +43,6 @@ NUMPY_ENTRIES = 1 << 17
 
 class KernelOverflow(ValueError):
     """A kernel's values on new rows are not finite."""
-
-
-class _Slab(NamedTuple):
-    """Tiles of points in a buffer of fixed size, so that their number never calls for a new program."""
-
-    rows: Tree
-    coef: Array
-    group: Array  # of each tile
-    tiles: Array
 
 
 @pytree
@@ -111,8 +90,8 @@ class Expansion:
         return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
-        is_dense = self.kernel.has_numpy and isinstance(X, np.ndarray)
-        if is_dense and X.size * self.coef.shape[0] <= NUMPY_ENTRIES and (few := self._on_host):
+        few = self._on_host if isinstance(X, np.ndarray) and X.size <= NUMPY_ENTRIES else None
+        if few and X.size * len(few[1]) <= NUMPY_ENTRIES:
             kernel, points, by_group = few
             with np.errstate(all="ignore"):
                 sums = kernel.in_numpy(X.astype(np.float64), points) @ by_group
@@ -124,7 +103,7 @@ class Expansion:
         def launch(start: int) -> list[Array]:
             rows = kernel.warp(window(X, start, height))
             return [
-                _sums(self.groups, ladder, kernel, anchors, slab, rows, precision, self.careful)
+                kernel_sums(self.groups, ladder, kernel, anchors, slab, rows, precision, self.careful)
                 for slab in slabs
             ]
 
@@ -159,70 +138,42 @@ class Expansion:
                 by_group.reshape(-1, self.groups * coef.shape[1]),
             )
 
-        is_few = self.groups * math.prod(self.coef.shape) <= NUMPY_ENTRIES
-        return in_float64(build, self.kernel, self.points, self.coef, self.group) if is_few else None
+        widest = max(self.groups * self.coef.shape[1], self.points.shape[1])
+        if not self.kernel.has_numpy or self.coef.shape[0] * widest > NUMPY_ENTRIES:
+            return None
+        return in_float64(build, self.kernel, self.points, self.coef, self.group)
 
     @functools.cached_property
     def _copies(self) -> dict[Any, Any]:
         return {}
 
-    def _on_device(self) -> tuple[Kernel, Tree, list[_Slab]]:
+    def _on_device(self) -> tuple[Kernel, Tree, list[Slab]]:
         def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
             if len(points) == 0:
                 points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
-            index, weights, tile_group, tiles = _lay_out(coef, group, self.groups, None)
-            width = _width(self.groups)
+            index, weights, tile_group, tiles = lay_out(coef, group, self.groups, None)
+            width = tile_width(self.groups)
             most = min(SLAB_POINTS, SMALL + self.groups * width) if self.is_small else SLAB_POINTS
             per_slab = max(
                 1, min(SLAB_ENTRIES // max(entries(points).shape[1], coef.shape[1]), most) // width
             )
 
-            def slab(first: int) -> _Slab:
+            def slab(first: int) -> Slab:
                 last = min(first + per_slab, tiles)
                 part = slice(first * width, last * width)
                 rows = kernel.warp(pad_rows(fetch(points, index[part]), per_slab * width))
                 groups = pad_rows(tile_group[first:last], per_slab)
-                return _Slab(rows, pad_rows(weights[part], per_slab * width), groups, np.int32(last - first))
+                return Slab(rows, pad_rows(weights[part], per_slab * width), groups, np.int32(last - first))
 
             slabs = [slab(first) for first in range(0, max(tiles, 1), per_slab)]
-            return placed((kernel, kernel.warp(_anchors(points, index, tiles * width)), slabs), None)
+            return placed((kernel, kernel.warp(anchors_of(points, index, tiles * width)), slabs), None)
 
-        if (key := (default_device(), _width(self.groups))) not in self._copies:
+        if (key := (default_device(), tile_width(self.groups))) not in self._copies:
             self._copies[key] = in_float64(build, self.kernel, self.points, self.coef, self.group)
         return self._copies[key]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
-
-
-def _width(groups: int) -> int:
-    """Points in a tile. Each tile holds points of one group, so a group wastes half a tile on average."""
-    return choices().points if groups <= 32 else 32 if groups <= 128 else 8
-
-
-def _lay_out(coef: Array, group: Array, groups: int, dormant: Array) -> tuple[Array, Array, Array, Array]:
-    """Deal the points with a coefficient into tiles of one group each.
-
-    Return each place's point and coefficients, each tile's group, and the number of tiles in use.
-    """
-    xp, width = namespace(coef, group), _width(groups)
-    capacity = ceil_div(len(coef), width) + groups
-    is_used = (coef != 0).any(axis=1)
-    key = xp.where(is_used if dormant is None else is_used | dormant, group, groups)
-    order = xp.argsort(key, stable=True)
-    key, sizes = key[order], count_values(key, groups + 1)
-    tiles = ceil_div(sizes, width)
-    ends = xp.cumsum(tiles)
-    place = xp.arange(len(coef)) + ((ends - tiles) * width - (xp.cumsum(sizes) - sizes))[key]
-    place = xp.where(key < groups, place, capacity * width)
-    # An empty place repeats a real point, where the kernel is sure to be finite.
-    index = scatter_rows(capacity * width, place, order - order[0]) + order[0]
-    tile_group = (xp.arange(capacity)[:, None] >= ends[: groups - 1]).sum(axis=1).astype(np.int32)
-    return index, scatter_rows(capacity * width, place, xp.asarray(coef)[order]), tile_group, ends[groups - 1]
-
-
-def _anchors(points: Array, index: Array, places: Array) -> Array:
-    return fetch(points, index[np.arange(ANCHORS) * places // ANCHORS])
 
 
 def _map_sealed(
@@ -232,44 +183,22 @@ def _map_sealed(
     if not is_traced(X):
         return expansion._map_known(finish, precision, X, args)
     kernel, points, groups = expansion.kernel, expansion.points, expansion.groups
-    index, weights, tile_group, tiles = _lay_out(expansion.coef, expansion.group, groups, expansion.dormant)
-    slab = _Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
-    anchors = constant(kernel.warp(_anchors(points, index, tiles * _width(groups))))
+    index, weights, tile_group, tiles = lay_out(expansion.coef, expansion.group, groups, expansion.dormant)
+    slab = Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
+    anchors = constant(kernel.warp(anchors_of(points, index, tiles * tile_width(groups))))
     height = min(expansion._height(X), len(X))
     ladder, wide = (expansion._ladder(anchors, height, float32) for float32 in (True, False))
-    smooth = functools.partial(_smooth_sums, groups, only(wide, careful))
+    smooth = functools.partial(smooth_sums, groups, only(wide, careful))
 
     def tile(rows: Array) -> Array:
         operands = kernel, anchors, slab, kernel.warp(rows)
-        sums = _sums(groups, ladder, *constant(operands), precision, expansion.careful)
+        sums = kernel_sums(groups, ladder, *constant(operands), precision, expansion.careful)
         return finish(
             with_derivative_of(smooth, sums.transpose(2, 0, 1), *operands, expansion.careful), *args
         )
 
     side = choices().product_tile
     return _in_tiles(tile, X, height if height <= side else ceil_div(even_width(len(X), height), side) * side)
-
-
-def _smooth_sums(
-    groups: int, ladder: Ladder, kernel: Kernel, anchors: Tree, slab: _Slab, rows: Tree, careful: Array
-) -> Array:
-    """`_sums` in float64 and with derivatives, of shape (rows, groups, columns)."""
-    count, width = len(jax.tree.leaves(rows)[0]), _width(groups)
-    height = min(count, choices().product_tile)
-    down = np.int32(count // height)
-
-    def locate(group: Array, index: Array) -> tuple[Window | None, ...]:
-        tile, first = lax.div(index, down), lax.rem(index, down) * height
-        along = Window(tile * width, width)
-        return None, Window(first, height), along, along, Window(pick(group, tile) * count + first, height)
-
-    def at(rung: Precision) -> Array:
-        parts, shape = ((kernel, anchors), rows, slab.rows, slab.coef), (groups * count, slab.coef.shape[1])
-        return tile_sum(
-            functools.partial(tile_product, rung), parts, locate, slab.group, slab.tiles * down, shape
-        )
-
-    return on_ladder(ladder, careful, at).reshape(groups, count, -1).transpose(1, 0, 2)
 
 
 def map_rows(X: Array, width: int, function: Any, *args: Tree) -> Array:
@@ -286,45 +215,3 @@ def _in_tiles(function: Any, X: Array, height: int) -> Array:
         jax.checkpoint(function), jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), padded)
     )
     return results.reshape(-1, *results.shape[2:])[: len(X)]
-
-
-@program(static_argnums=(0, 1))
-def _sums(
-    groups: int,
-    ladder: Ladder,
-    kernel: Kernel,
-    anchors: Tree,
-    slab: _Slab,
-    rows: Tree,
-    precision: Array,
-    careful: Array,
-) -> Array:
-    """Shape (groups, columns, rows)."""
-    width = _width(groups)
-    zeros = jnp.zeros((groups, slab.coef.shape[1], len(jax.tree.leaves(rows)[0])))
-
-    def at(rung: Precision) -> Array:
-        left = prepare(kernel, rows, anchors, rung)
-
-        def add(tile: Array, sums: Array) -> Array:
-            points, coef = jax.tree.map(lambda leaf: cut(leaf, tile * width, width), (slab.rows, slab.coef))
-            right, group = prepare(kernel, points, anchors, rung), pick(slab.group, tile)
-            if coef.shape[1] == 1:  # A sum beats a product here, because it fuses with the kernel's profile.
-                values = evaluate(kernel, left, right, rung)
-                part = (values * coef[:, 0].astype(values.dtype)).sum(axis=1)
-            else:
-                values = evaluate_whole(kernel, right, left, rung)
-                part = coef.T.astype(values.dtype) @ values
-            return paste(sums, cut(sums, group, 1) + part, group)
-
-        return lax.fori_loop(np.int32(0), slab.tiles, add, zeros)
-
-    if len(ladder) == 1:
-        return at(ladder[0])
-
-    # New rows may overflow float32 where the training rows did not: then go round once more.
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        sums = on_ladder(ladder, carry[0], at)
-        return jnp.where(jnp.isfinite(sums.sum()) | (carry[0] >= careful), -1, careful), sums
-
-    return lax.while_loop(lambda carry: carry[0] >= 0, attempt, (precision, zeros))[1]

@@ -20,6 +20,7 @@ class Request(NamedTuple):
 class Fitted(NamedTuple):
     model: Any
     decisions: np.ndarray | None = None  # of every row of X, where the fit has found them on its way
+    steps: np.ndarray | None = None  # for each problem of an SVM
 
 
 class Learner(abc.ABC):

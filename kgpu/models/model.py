@@ -12,12 +12,13 @@ from kgpu.core.placement import by_share
 from kgpu.core.precision import Double, as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
-from kgpu.core.sparse import Sparse, entries
+from kgpu.core.sparse import Sparse, carried, entries
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.custom import Precomputed
 from kgpu.kernels.dot import Linear
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
+from kgpu.models.inputs import Weighed
 from kgpu.solvers.status import Info, Status
 
 # The scheme of a model whose functions are simply the columns of its coefficients.
@@ -156,6 +157,27 @@ def origin_for(kernel: Kernel, X: Array, weight: Array, has_intercept: bool) -> 
         if isinstance(kernel, Linear) and has_intercept and not isinstance(X, Sparse)
         else None
     )
+
+
+def model_fields(
+    data: Weighed,
+    scheme: Scheme,
+    origin: Array,
+    support: Array,
+    expansion: Expansion,
+    intercept: Array,
+    info: Info,
+) -> dict[str, Any]:
+    """The fields of a `Model`, for an expansion whose points and coefficients are still plain arrays."""
+    points, coef = expansion.points, expansion.coef
+    return linear_terms(data.kernel, scheme, points, origin, coef, expansion.group, intercept) | {
+        "expansion": replace(expansion, points=carried(points), coef=Double(coef)),
+        "support": support,
+        "info": info,
+        "scheme": scheme,
+        "features": data.X.shape[1],
+        "columns": data.columns,
+    }
 
 
 def linear_terms(

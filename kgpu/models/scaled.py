@@ -73,8 +73,8 @@ class Scaled(Learner):
         for run in by_weight(requests):
             scaling, scaled = run[0].learner._learn(X, run[0].weight)
             inner = [Request(learner.learner, weight) for learner, weight in run]
-            for model, decisions in inner[0].learner.fit_each(inner, scaled, y, many=many):
-                yield Fitted(ScaledModel(model, scaling, column_names(X)), decisions)
+            for fitted in inner[0].learner.fit_each(inner, scaled, y, many=many):
+                yield fitted._replace(model=ScaledModel(fitted.model, scaling, column_names(X)))
 
     def _learn(self, X: Any, sample_weight: Any) -> tuple[Scaling, Double]:
         check_choice("method", self.method, ("standard", "range"))

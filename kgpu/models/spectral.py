@@ -13,17 +13,15 @@ from kgpu.core.compile import program
 from kgpu.core.derivatives import is_differentiated
 from kgpu.core.devices import device_memory
 from kgpu.core.placement import fetch
-from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.seal import in_float64
-from kgpu.core.sparse import carried
 from kgpu.core.threads import heed_stop
 from kgpu.gram.operator import Gram
 from kgpu.gram.precision import SMALL
 from kgpu.models.expansion import Expansion
 from kgpu.models.inputs import Data, Weighed
 from kgpu.models.learner import Fitted, Learner, Request, by_matrix
-from kgpu.models.model import PLAIN, linear_terms, origin_for, points_of
+from kgpu.models.model import PLAIN, model_fields, origin_for, points_of
 from kgpu.solvers.status import Info, Status
 from kgpu.spectral.space import Space, make_space
 from kgpu.spectral.spectrum import Spectrum
@@ -214,8 +212,8 @@ def _finish(
     points, group = fetch(points_of(data.kernel, data.X), support), 0 * support
     expansion = Expansion(
         kernel=None,  # type: ignore[arg-type]
-        points=carried(points),
-        coef=Double(coef),
+        points=points,
+        coef=coef,
         group=group,
         dormant=None if is_compact else weight_moves & (data.weight[support] == 0),
         precision=careful,
@@ -224,14 +222,8 @@ def _finish(
         is_small=len(shared.rows) < SMALL,
     )
     origin = origin_for(data.kernel, data.X, data.weight, learner.is_centred)
-    fields = linear_terms(data.kernel, PLAIN, points, origin, coef, group, (intercept + extra) * failure) | {
-        "expansion": expansion,
-        "support": support,
-        "info": Info(status.astype(np.int32), 0 * failure, objective * failure, np.int32(0)),
-        "scheme": PLAIN,
-        "features": data.X.shape[1],
-        "columns": data.columns,
-    }
+    info = Info(status.astype(np.int32), 0 * failure, objective * failure, np.int32(0))
+    fields = model_fields(data, PLAIN, origin, support, expansion, (intercept + extra) * failure, info)
     return learner.model(fields, rest, data)
 
 

@@ -11,14 +11,13 @@ from kgpu.core.placement import fetch
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
-from kgpu.core.sparse import carried
 from kgpu.gram.precision import SMALL, Precision, if_known
 from kgpu.kernels.custom import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
 from kgpu.models.inputs import Weighed
 from kgpu.models.learner import Fitted
-from kgpu.models.model import linear_terms, origin_for, points_of
+from kgpu.models.model import model_fields, origin_for, points_of
 from kgpu.models.svc_model import class_scores
 from kgpu.models.twins import Twins
 from kgpu.solvers.derivative import differentiable
@@ -112,9 +111,9 @@ class Outcome:
         coef, points = table[kept], fetch(points_of(data.kernel, data.X), kept)
         group = (data.target[kept] if scheme.pairwise else 0 * support).astype(np.int32)
         expansion = Expansion(
-            kernel=data.kernel if is_compact else None,  # type: ignore[arg-type]
-            points=carried(points) if is_compact else None,  # type: ignore[arg-type]
-            coef=Double(coef),
+            kernel=data.kernel,
+            points=points,
+            coef=coef,
             group=group,
             dormant=dormant,
             precision=xp.where(is_narrow & (careful == Precision.WIDE), Precision.NARROW, careful).astype(
@@ -125,18 +124,13 @@ class Outcome:
             is_small=rows < SMALL,
         )
         self.reports, self.squared_norms = reports, reports.squared_norm * failure
-        self.fields: dict[str, Any] = linear_terms(
-            data.kernel, scheme, points, task.origin, coef, group, reports.level * failure
-        ) | {
-            "expansion": expansion,
-            "support": support,
-            "info": Info(
-                status, reports.gap.max() * failure, reports.objective.sum() * failure, steps.astype(np.int64)
-            ),
-            "scheme": scheme,
-            "features": data.X.shape[1],
-            "columns": data.columns,
-        }
+        gap, objective = reports.gap.max() * failure, reports.objective.sum() * failure
+        info = Info(status, gap, objective, steps.astype(np.int64))
+        self.fields = model_fields(
+            data, scheme, task.origin, support, expansion, reports.level * failure, info
+        )
+        if not is_compact:
+            self.fields["expansion"] = replace(self.fields["expansion"], kernel=None, points=None)
         self.decisions = None
         if products is not None and not scheme.pairwise:
             self.decisions = class_scores(
@@ -147,7 +141,7 @@ class Outcome:
 def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | None) -> Any:
     """The model for `task`. `warm` is the support and coefficients of one to start from."""
     if not is_traced(task, warm):
-        return in_float64(_fit_known, task, warm, progress)
+        return in_float64(fit_known, task, warm, progress).model
     solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=True)
     careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
     model = in_float64(_finish, task, solutions, is_differentiated(task.weights), careful, default_float())
@@ -156,14 +150,15 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
     return replace(model, expansion=replace(model.expansion, kernel=task.data.kernel, points=points))
 
 
-def _fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Any:
-    return fitted(task, _solutions(task, warm, np.False_, progress)).model
+def fit_known(task: Task, warm: tuple[Array, Array] | None, progress: bool | None) -> Fitted:
+    """`fit_task` for known values. Call this inside `in_float64`."""
+    return fitted(task, _solutions(task, warm, np.False_, progress))
 
 
 def fitted(task: Task, solutions: Solutions) -> Fitted:
     """The model for a known task and its solutions. Call this inside `in_float64`."""
     outcome = Outcome(task, solutions, None)
-    return Fitted(task.model(outcome), outcome.decisions)
+    return Fitted(task.model(outcome), outcome.decisions, outcome.reports.steps)
 
 
 def _solutions(

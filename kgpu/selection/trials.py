@@ -99,7 +99,7 @@ class Trials:
                 self._report(self.done / self.total)
 
     def _judge(self, fitted: Fitted, fold: int, rows: Any) -> Trial:
-        model, known = fitted
+        model, known, _ = fitted
         support, info = len(getattr(model, "support", ())), model.info
         try:
             if info.status < Status.OVERFLOW:

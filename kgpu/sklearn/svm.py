@@ -12,15 +12,18 @@ from scipy import sparse
 from sklearn import svm
 from sklearn.utils.validation import column_or_1d
 
+from kgpu.core.checks import Checks
 from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
+from kgpu.core.seal import in_float64
 from kgpu.kernels.base import Kernel
 from kgpu.models import nu, svr
+from kgpu.models.inputs import Data
 from kgpu.models.model import linear_terms
 from kgpu.models.svm import DualLearner
+from kgpu.models.task import fit_known
 from kgpu.sklearn.base import KernelEstimator, Training, as_sparse, frozen, normals_of
 from kgpu.sklearn.inputs import count_samples
-from kgpu.sklearn.steps import fit_with_steps
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import Info, Status
@@ -41,8 +44,12 @@ class SupportVectorMachine(KernelEstimator):
         return SMO(self.tol, None if self.max_iter == -1 else self.max_iter, self.cache_size)
 
     def _fit_model(self, kernel: Kernel, training: Training) -> Any:
-        model, steps = fit_with_steps(self._learner(kernel, self._solver()), training, bool(self.verbose))
-        order = self._arrange(model.support, steps, training)
+        learner, checks = self._learner(kernel, self._solver()), Checks()
+        data = Data.of(training.matrix, training.target, learner, None, checks)
+        task = learner.task(data.weigh(kernel, training.weight, checks), checks)
+        model, _, steps = in_float64(fit_known, task, None, bool(self.verbose))
+        model.info.report()
+        order = self._arrange(model.support, steps.astype(np.int32), training)
         self._set_support(model.support[order], kernel, training)
         self._sparse = sparse.issparse(training.rows)
         self.dual_coef_ = self._like_X(model.expansion.coef.value[order].T.copy())

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu
 
-from kgpu.core.arrays import Array, ceil_div, pad_rows
+from kgpu.core.arrays import Array
 from kgpu.solvers.problem import DualProblem
 from kgpu.solvers.walk import Access, Walk, walk
 
@@ -32,9 +32,10 @@ def walk_in_one_kernel(
     interpret: Any = None,
 ) -> Walk:
     """`walk`, by Mosaic GPU. `interpret` is as in `mosaic_gpu.kernel`."""
-    count, size = len(coef), ceil_div(len(coef), THREADS) * THREADS
+    extra = -len(coef) % THREADS  # Absent variables, which go in front since a spare one must stay last.
+    size = len(coef) + extra
     leaves, structure = jax.tree.flatten((diagonal, problem, coef, gradient, target, limit.astype(np.int32)))
-    padded = [pad_rows(leaf, size) if jnp.ndim(leaf) else jnp.reshape(leaf, 1) for leaf in leaves]
+    padded = [jnp.pad(leaf, (extra, 0)) if jnp.ndim(leaf) else jnp.reshape(leaf, 1) for leaf in leaves]
 
     def body(block: Any, *refs: Any) -> None:
         inputs = [ref[...] if ref.shape[0] == size else ref[0] for ref in refs[: len(leaves)]]
@@ -45,8 +46,8 @@ def walk_in_one_kernel(
     like = [jax.ShapeDtypeStruct((size,), dtype) for dtype in (np.float64, np.float64, np.int32)]
     semantics = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
     kernel = mosaic_gpu.kernel(body, out_type=like, compiler_params=semantics, interpret=interpret)
-    coef, gradient, steps = kernel(pad_rows(block, size, size), *padded)
-    return Walk(coef[:count], gradient[:count], steps[0].astype(limit.dtype))
+    coef, gradient, steps = kernel(jnp.pad(block, (extra, 0)), *padded)
+    return Walk(coef[extra:], gradient[extra:], steps[0].astype(limit.dtype))
 
 
 def _pick(vector: Array, index: Array) -> Array:

@@ -286,6 +286,6 @@ def judge(
     return Verdict(status.astype(jnp.int32), gap, target, rounding)
 
 
-def squared_radius(block: Array) -> Array:
-    """A quarter of the greatest squared distance in feature space from the block's first row."""
-    return (block[0, 0] + jnp.diagonal(block) - 2 * block[0]).max() / 4
+def squared_radius(diagonal: Array, first: Array) -> Array:
+    """A quarter of the greatest squared distance in feature space from a block's `first` row."""
+    return (first[0] + diagonal - 2 * first).max() / 4

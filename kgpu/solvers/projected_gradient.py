@@ -99,7 +99,7 @@ class Accelerated(Method):
         old: State | None,
         follows: Array,
     ) -> State:
-        zeros, radius = jnp.zeros(self.size), squared_radius(workspace)
+        zeros, radius = jnp.zeros(self.size), squared_radius(workspace.diagonal(), workspace[0])
         total = problem.by_group(start, 0).sum(axis=1)
         least = np.finfo(np.float64).eps * jnp.abs(jnp.diagonal(workspace)).max() + 1e-100
         return State(

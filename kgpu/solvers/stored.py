@@ -18,11 +18,13 @@ from kgpu.gram.operator import Gram
 from kgpu.gram.tiles import Columns, subtract_rows
 from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
-from kgpu.solvers.pairs import pair_steps, step_cost
+from kgpu.solvers.pairs import Scattered, pair_steps, row_of, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
 
 # Variables in the working set. Gathering their block costs the square of it, and a round a fixed sum more.
 BLOCK = 128
+# From this `Gram.cost`, their block is sooner read from the store than computed again.
+READING_COST = 1.75
 # Columns in a tile of the matrix, and rows computed at a time.
 HEIGHT = 256
 WIDTH = 128
@@ -97,7 +99,11 @@ class Stored(Method):
             gap, chosen = choose(problem, state.coef, state.gradient, tiles, HEIGHT, state.kept)
             before, gradient = take((state.coef, state.gradient), chosen)
             part = problem.subset(chosen).frozen(idle_slots(chosen, spare=problem.sums == 0), before)
-            block = gram.block(part.rows, gram.careful)
+            if gram.cost < READING_COST:
+                block = gram.block(part.rows, gram.careful)
+            else:
+                tile, place = lax.div(chosen, np.int32(HEIGHT)), lax.rem(chosen, np.int32(HEIGHT))
+                block = Scattered(workspace.ravel(), chosen * HEIGHT, tile * (self.size * HEIGHT) + place)
             limit = jnp.where(
                 gap > verdict.aim, jnp.minimum(ROUND_STEPS * BLOCK, limits.max_steps - state.steps), 0
             )
@@ -108,7 +114,6 @@ class Stored(Method):
                 gradient,
                 jnp.maximum(verdict.aim, ROUND_REDUCTION * gap),
                 limit,
-                pallas=False,
             )
             moved = after != before
             (moved_first, free_first), (count, _) = jax.vmap(to_front)(
@@ -123,7 +128,9 @@ class Stored(Method):
                 steps=state.steps + steps,
                 work=state.work + step_cost(BLOCK) * steps + (READ_COST * HEIGHT) * count * tiles,
                 kept=take(chosen, free_first[: BLOCK // 2]),
-                squared_radius=jnp.maximum(state.squared_radius, squared_radius(block)),
+                squared_radius=jnp.maximum(
+                    state.squared_radius, squared_radius(block.diagonal(), row_of(block, np.int32(0)))
+                ),
             )
             return state, jnp.where(steps > 0, left - 1, 0)
 

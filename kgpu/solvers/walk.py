@@ -85,10 +85,16 @@ def _step(
         both = pick(diagonal, i) + own
         return jnp.maximum(both - 2 * between, LEAST_CURVATURE * jnp.abs(both) + 1e-200)
 
+    def row_of(index: Array) -> Array:
+        if problem.sums:
+            return access.row(index)
+        spare = len(coef) - 1  # A step with it moves the other variable alone.
+        return jnp.where((lax.iota(index.dtype, len(coef)) == spare) | (index == spare), 0, access.row(index))
+
     rise, fall = problem.slopes(coef, gradient)
     i = access.argmax(jnp.where(can_rise, rise, -jnp.inf))
     highest = problem.slopes(pick(coef, i), pick(gradient, i))[0]
-    row, slope = access.row(i), highest - fall
+    row, slope = row_of(i), highest - fall
     j = access.argmax(jnp.where(can_fall & (slope > 0), slope * slope / curvature(diagonal, row), -1.0))
 
     # Scalars are picked first and combined after, so that no vector is computed twice.
@@ -111,4 +117,4 @@ def _step(
     lowered = jnp.where(length >= old_j - floor, floor, old_j - length)
     position = lax.iota(i.dtype, len(coef))
     coef = jnp.where(position == i, raised, jnp.where(position == j, lowered, coef))
-    return Walk(coef, gradient - length * (row - access.row(j)), jnp.minimum(at.steps + 1, limit))
+    return Walk(coef, gradient - length * (row - row_of(j)), jnp.minimum(at.steps + 1, limit))

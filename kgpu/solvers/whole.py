@@ -48,7 +48,7 @@ class WholeBlock(Method):
 
     def step(self, gram: Gram, problem: DualProblem, workspace: Array, limits: Limits, state: State) -> State:
         gradient = problem.linear - workspace @ state.coef
-        errors, radius = gram.errors(problem.rows), squared_radius(workspace)
+        errors, radius = gram.errors(problem.rows), squared_radius(workspace.diagonal(), workspace[0])
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
         limit = jnp.where(verdict.running, jnp.minimum(BURST * self.size, limits.max_steps - state.steps), 0)
         coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit, self.pallas)

@@ -78,7 +78,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         tally=tally,
         debt=Debt(columns, cached_tiles, epoch.tiles, epoch.precision),
         kept=take(chosen, free_first[: shapes.block // 2]),
-        squared_radius=jnp.maximum(state.squared_radius, squared_radius(block)),
+        squared_radius=jnp.maximum(state.squared_radius, squared_radius(block.diagonal(), block[0])),
     )
 
 
