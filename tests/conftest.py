@@ -49,3 +49,12 @@ def _forget_programs():
     """Compiled programs hold memory mappings, of which a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """For modules whose many programs run on little data: XLA transforms them as usual, but LLVM does not."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

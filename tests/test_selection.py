@@ -62,7 +62,7 @@ def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb):
     ]
     requests = [Request(learner, weight) for weight in weights for learner in learners]
     K = rbf(X, X, gamma)
-    for (learner, weight), (model, _) in zip(requests, kgpu.SVC.fit_each(requests, X, y), strict=True):
+    for (learner, weight), (model, *_) in zip(requests, kgpu.SVC.fit_each(requests, X, y), strict=True):
         assert model.info.converged
         assert true_gap(model, K, y, learner.C * weight) <= 2e-3
 

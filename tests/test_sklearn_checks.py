@@ -1,22 +1,14 @@
 """scikit-learn's own checks of an estimator."""
 
-import jax
 import pytest
 from sklearn.utils.estimator_checks import check_estimator, check_sample_weight_equivalence_on_dense_data
 
 from kgpu.sklearn import GDA, SVC, SVR, KernelPerceptron, NuSVC, NuSVR, OneClassSVM
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 # scikit-learn's SVMs fail these too. They ask for 1e-7 of a fit to 1e-3, and "scale" ignores the weights.
 EQUIVALENCE = {f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly():
-    """The checks fit a few rows in many shapes, so nearly all their time is compilation."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")

@@ -44,7 +44,7 @@ class OneProblem(Problems):
 
 def solve(solver, X, problem, initial):
     def run(solver, kernel, X, problems):
-        return driver.solve(solver, kernel, X, problems, True, False, False)[:2]
+        return driver.solve(solver, driver.Family(kernel, X, problems), True, False, False)[:2]
 
     table, reports = in_float64(run, solver(tol=1e-7), kgpu.RBF(0.3), X, OneProblem(problem, initial))
     assert reports.status == kgpu.Status.CONVERGED

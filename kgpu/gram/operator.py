@@ -329,8 +329,7 @@ def _survey(gram: Gram) -> Survey:
         rounding, narrow = look_at(kernel, gram.rows, anchors, narrows, in_tiles=narrows and not mesh)
     if mesh:
         rounding, narrow = replicated(rounding, mesh), lax.with_sharding_constraint(narrow, by_rows(mesh))
-    multiplies = gram.rows is not None and gram.ladder != (Precision.EXACT,)
-    survey = Survey.of(rounding, narrow, gram.count, gram.ladder, multiplies)
+    survey = Survey.of(rounding, narrow, gram.count, gram.ladder)
     exact = np.int32(Precision.EXACT)
     return (
         survey if kernel.has_product else survey._replace(fastest=exact, careful=exact, hidden=np.float64(1))

@@ -29,26 +29,24 @@ class Survey(NamedTuple):
     fastest: Array  # the precision to start in
     careful: Array  # the precision to check in
     narrow: Tree  # float32 features, if the ladder has that rung
-    hidden: Array  # how much noisier a float product would be, if these values come from none
+    hidden: Array  # how much noisier a product would be, if the ladder has none
 
     @classmethod
-    def of(cls, rounding: Rounding, narrow: Tree, count: Array, ladder: Ladder, multiplies: bool) -> Self:
-        """From the rounding of a float product, of which `count` rows are real, and whether one is used."""
+    def of(cls, rounding: Rounding, narrow: Tree, count: Array, ladder: Ladder) -> Self:
+        """From the rounding of a float product, for rows of which the first `count` are real."""
         size, amplification = rounding
         real, reach = jnp.arange(len(size)) < count, jnp.sqrt(size)
         worst, largest = jnp.where(real, amplification, 0).max(), jnp.where(real, size, 0).max()
         delicate = worst > AMPLIFICATION_LIMIT
         careful = jnp.where(delicate, Precision.EXACT, Precision.WIDE).astype(jnp.int32)
+        if ladder == (Precision.EXACT,):
+            return cls(reach, reach, careful, careful, None, worst)
         is_safe = (
-            (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1]) & (ladder[0] == Precision.NARROW)
+            (worst < FLOAT32_AMPLIFICATION) & (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1])
         )
-        is_safe &= ~delicate & ((worst < FLOAT32_AMPLIFICATION) | (not multiplies))
-        fastest = jnp.where(is_safe, np.int32(Precision.NARROW), careful)
-        if not multiplies:
-            return cls(reach, reach, fastest, careful, narrow, worst)
-        return cls(
-            reach * jnp.where(delicate, 1, amplification), reach, fastest, careful, narrow, np.float64(1)
-        )
+        fastest = jnp.where(is_safe & (ladder[0] == Precision.NARROW), np.int32(Precision.NARROW), careful)
+        noise = reach * jnp.where(delicate, 1, amplification)
+        return cls(noise, reach, fastest, careful, narrow, np.float64(1))
 
 
 def look_at(

@@ -37,8 +37,9 @@ from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
-# Up to this many new rows x points x features, NumPy is done before a call to the device would be.
-NUMPY_ENTRIES = 1 << 17
+# With up to this many entries in the new rows, and sums for each, NumPy is done about when a call to the
+# device would have begun. The number of points has no say, or another C could call for a new program.
+NUMPY_ENTRIES, NUMPY_ENTRIES_IF_SMALL = 32, 1024
 
 
 class KernelOverflow(ValueError):
@@ -90,9 +91,9 @@ class Expansion:
         return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
-        few = self._on_host if isinstance(X, np.ndarray) and X.size <= NUMPY_ENTRIES else None
-        if few and X.size * len(few[1]) <= NUMPY_ENTRIES:
-            kernel, points, by_group = few
+        most = NUMPY_ENTRIES_IF_SMALL if self.is_small else NUMPY_ENTRIES
+        if self.kernel.has_numpy and isinstance(X, np.ndarray) and max(X.size, self._sums) <= most:
+            kernel, points, by_group = self._on_host
             with np.errstate(all="ignore"):
                 sums = kernel.in_numpy(X.astype(np.float64), points) @ by_group
                 return finish(sums.reshape(len(X), self.groups, -1), *args)
@@ -115,8 +116,12 @@ class Expansion:
             results.append(finish(sums.transpose(2, 0, 1)[: len(X) - start], *args))
         return np.concatenate(results)
 
+    @property
+    def _sums(self) -> int:
+        return self.groups * self.coef.shape[1]
+
     def _height(self, X: Array) -> int:
-        widest = max(entries(X).shape[1], self.groups * self.coef.shape[1])
+        widest = max(entries(X).shape[1], self._sums)
         least, *others = choices().heights
         heights = [least, *(height for height in others if height * widest <= SLAB_ENTRIES)]
         return next((height for height in heights if len(X) <= 4 * height), heights[-1])
@@ -125,8 +130,8 @@ class Expansion:
         return ladder_for(self.kernel, anchors, height if self.is_small else SMALL, float32)
 
     @functools.cached_property
-    def _on_host(self) -> tuple[Kernel, np.ndarray, np.ndarray] | None:
-        """The kernel, the points in use, and a column of coefficients for each sum, unless those are many."""
+    def _on_host(self) -> tuple[Kernel, np.ndarray, np.ndarray]:
+        """The kernel, the points in use, and a column of coefficients for each sum."""
 
         def build(kernel: Kernel, points: Array, coef: np.ndarray, group: np.ndarray) -> Tree:
             used = np.flatnonzero(coef.any(axis=1))
@@ -135,12 +140,9 @@ class Expansion:
             return (
                 kernel,
                 fetch(points, used).astype(np.float64),
-                by_group.reshape(-1, self.groups * coef.shape[1]),
+                by_group.reshape(-1, self._sums),
             )
 
-        widest = max(self.groups * self.coef.shape[1], self.points.shape[1])
-        if not self.kernel.has_numpy or self.coef.shape[0] * widest > NUMPY_ENTRIES:
-            return None
         return in_float64(build, self.kernel, self.points, self.coef, self.group)
 
     @functools.cached_property
