@@ -239,7 +239,9 @@ class Gram:
                     right = self._side(cut(vector.rows, chunk * tile.width, tile.width), rung)
                     values = self._evaluate(left, right, rung)
                     weights = cut(vector.weights, chunk * tile.width, tile.width).astype(values.dtype)
-                    # Unlike a matrix product, a sum fuses with the kernel's profile.
+                    if self.lattice and self.lattice.codes.words:
+                        return total - values @ weights
+                    # Unlike another product, a sum fuses with the one before it and the kernel's profile.
                     return total - (values * weights).sum(axis=1)
 
                 return lax.fori_loop(np.int32(0), chunks, add, cut(out, start, tile.height))
