@@ -36,10 +36,10 @@ FIRST_STRETCH = 5e8
 BATCHES = 16
 # Below this many variables in all, starting threads costs more than it saves.
 THREADED_VARIABLES = 4096
-# The share of the memory budget for a stored Gram matrix, and for the problems in lockstep.
-STORED_SHARE, LANES_SHARE = 0.6, 0.4
+# The share of the memory budget for a stored Gram matrix. The problems in lockstep have the rest.
+STORED_SHARE = 0.6
 # A lane holds about this many tiles and copies of their rows, and this many vectors.
-LANE_TILES, LANE_VECTORS = 3, 64
+LANE_TILES, LANE_VECTORS = 2, 64
 
 
 class Family(NamedTuple):
@@ -107,8 +107,9 @@ def _prepare(solver: Solver, family: Family, tight: Array, sharers: int) -> tupl
     method, budget = solver.method(problems, gram, sharers), solver.budget / sharers
     height, width = method.tile
     lane = 8 * (LANE_TILES * height * (width + gram.features) + LANE_VECTORS * method.size)
-    lanes = even_width(problems.count, min(choices().lanes / sharers, LANES_SHARE * budget / lane))
     is_stored = width < method.size and gram.is_worth_storing(problems.largest, STORED_SHARE * budget)
+    room = (1 - is_stored * STORED_SHARE) * budget / lane
+    lanes = even_width(problems.count, min(choices().lanes / sharers, room))
     return Plan(method, lanes), Job(gram, problems, solver.limits(problems.largest, tight)), is_stored
 
 
