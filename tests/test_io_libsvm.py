@@ -3,6 +3,7 @@
 import codecs
 import ctypes
 import functools
+import gzip
 import math
 import tracemalloc
 
@@ -283,6 +284,8 @@ def test_what_the_format_cannot_hold_is_refused_by_name(path, name, change, caus
     ("old", "new", "cause"),
     [
         (TEXT, "", "empty"),
+        (TEXT, TEXT.rstrip(), "may be truncated.*line 12.*If it is whole, add a newline"),
+        ("svm_type c_svc", "solver_type L2R_LR", "LIBLINEAR"),
         (TEXT, "+1 1:0.5 2:1\n", "not a LIBSVM model"),
         ("c_svc", "d_svc", "svm_type is 'd_svc'"),
         ("rbf", "precomputed", "kernel_type is 'precomputed'"),
@@ -309,6 +312,12 @@ def test_what_the_format_cannot_hold_is_refused_by_name(path, name, change, caus
 def test_bad_files_are_refused_with_their_cause(path, old, new, cause):
     path.write_text(TEXT.replace(old, new))
     with pytest.raises(ValueError, match=f"svm.model.*{cause}"):
+        kgpu.load_libsvm(path)
+
+
+def test_a_compressed_file_is_named(path):
+    path.write_bytes(gzip.compress(TEXT.encode()))
+    with pytest.raises(ValueError, match=r"svm\.model.*gzip"):
         kgpu.load_libsvm(path)
 
 

@@ -30,6 +30,11 @@ _KEYS = (
 _ENTRIES = re.compile(r"(?:\d{1,10}:[^\s:]++\s*+)*+")
 # How much is looked at to tell a file of another kind.
 _GLANCE = 1024
+_OTHER_KINDS = {
+    b"PK": "for kgpu's own files, use load",
+    b"solver_type": "this is LIBLINEAR's format",
+    b"\x1f\x8b": "it is compressed with gzip, so unpack it first",
+}
 
 
 class Contents(NamedTuple):
@@ -114,7 +119,7 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     start = file.peek(_GLANCE)[:_GLANCE]
     encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     if not start.decode(encoding, "replace").lstrip().startswith(_KEYS):
-        hint = "; for kgpu's own files, use load" if start.startswith(b"PK") else ""
+        hint = next((f"; {hint}" for magic, hint in _OTHER_KINDS.items() if start.startswith(magic)), "")
         cause = "it does not begin with a header such as 'svm_type c_svc'" if start else "it is empty"
         raise ValueError(f"it is not a LIBSVM model: {cause}{hint}")
     with io.TextIOWrapper(file, encoding, "replace") as text:
@@ -122,7 +127,10 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
             if not line.strip():
                 continue
             if not line.endswith("\n"):  # Otherwise a cut in the last vector would pass unseen.
-                raise ValueError(f"it is truncated: line {number} has no end (if it is whole, add a newline)")
+                raise ValueError(
+                    f"it may be truncated: it ends in line {number} without a newline, as a file that was "
+                    "cut there would. If it is whole, add a newline at its end"
+                )
             yield number, line
 
 
