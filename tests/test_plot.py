@@ -12,8 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
 
 import kgpu
+import kgpu.sklearn
 from kgpu import plot
 from kgpu.demo import spirals
 from kgpu.plot.values import describe, describe_all
@@ -388,3 +391,22 @@ def test_relevance_needs_a_gamma_for_each_feature(tuned, swept):
     for draw, wrong in (plot.history, swept), (plot.sweep, tuned):
         with pytest.raises(TypeError, match="result must be"):
             draw(wrong)
+
+
+def test_scikit_learn_estimators():
+    frame = pd.DataFrame(X3, columns=AWKWARD)
+    fitted = kgpu.sklearn.SVC(gamma=4.0, C=10.0, decision_function_shape="ovo").fit(frame, Y3)
+    ax = plot.boundary(fitted, X3, Y3)
+    assert [ax.get_xlabel(), ax.get_ylabel()] == AWKWARD
+    assert_allclose(points(ax, "support"), X3[np.sort(fitted.support_)], atol=1e-6)
+    expected = plot.boundary(SVC.fit(X3, Y3), X3, Y3)
+    assert_allclose(*(vertices(drawn(each, "boundary")).mean(axis=0) for each in (ax, expected)), atol=1e-2)
+
+    gda = kgpu.sklearn.GDA(gamma=4.0).fit(X3, Y3)
+    assert_allclose(points(plot.projection(gda, X3, Y3), "training"), gda.transform(X3), atol=1e-4)
+
+    search = GridSearchCV(fitted, {})
+    search.best_estimator_ = fitted
+    for other, advice in (make_pipeline(fitted), "its last step"), (search, "its best_estimator_"):
+        with pytest.raises(TypeError, match=advice):
+            plot.boundary(other, X3)

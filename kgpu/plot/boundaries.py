@@ -78,7 +78,7 @@ def boundary(
     is_plane = len(limits) == 2
     count = resolution if is_plane else CURVE_DETAIL * resolution
     mesh = np.meshgrid(*(np.linspace(low, high, count) for low, high in limits))
-    scene, names = _Scene(model, inner, rows, rings, tuple(mesh), Legend()), inner.feature_names(X)
+    scene, names = _Scene(inner.whole, inner, rows, rings, tuple(mesh), Legend()), inner.feature_names(X)
 
     is_regressor = isinstance(inner.core, Regressor)
     if is_regressor and is_plane:

@@ -19,6 +19,7 @@ PADDING = 0.08
 class Unwrapped(NamedTuple):
     """The model inside any `Scaled` and `Calibrated`, and the way between its units and the user's."""
 
+    whole: Any  # with those layers, but out of any scikit-learn estimator
     core: Any
     scalings: list[Scaling]
     columns: tuple[Any, ...] | None
@@ -26,16 +27,19 @@ class Unwrapped(NamedTuple):
 
     @classmethod
     def of(cls, model: Any) -> Self:
+        model = getattr(model, "model_", model)
         layers = [model]
         while isinstance(layers[-1], ScaledModel | CalibratedModel):
             layers.append(layers[-1].model)
         if not isinstance(layers[-1], Model):
             raise TypeError(
-                f"model must be what a kgpu learner's fit returns, but is a {type(model).__name__}"
+                "model must be a fitted kgpu.sklearn estimator or what a kgpu learner's fit returns, "
+                f"but is a {type(model).__name__}{_advice(model)}"
             )
         _require_known(model)
         layers[-1].require_single()
         return cls(
+            model,
             layers[-1],
             [layer.scaling for layer in layers if isinstance(layer, ScaledModel)],
             next(layer.columns for layer in layers if not isinstance(layer, CalibratedModel)),
@@ -117,6 +121,14 @@ def padded_limits(rows: np.ndarray) -> np.ndarray:
     low, high = rows.min(axis=0), rows.max(axis=0)
     room = np.where(high > low, PADDING * (high - low), np.maximum(1, PADDING * np.abs(high)))
     return np.stack([low - room, high + room], axis=1)
+
+
+def _advice(model: Any) -> str:
+    if hasattr(model, "best_estimator_"):
+        return ": draw its best_estimator_"
+    if hasattr(model, "named_steps"):
+        return ": draw its last step, model[-1], with the rows model[:-1].transform(X)"
+    return ""
 
 
 def _terms(scaling: Scaling) -> list[np.ndarray]:
