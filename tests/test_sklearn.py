@@ -208,6 +208,19 @@ def test_the_model_inside_keeps_the_labels():
     np.testing.assert_array_equal(fitted.model_.predict(NEW), fitted.predict(NEW))
 
 
+@pytest.mark.parametrize("name", ours.__all__)
+def test_the_model_inside_is_saved_with_its_columns(name, tmp_path):
+    frame, path = pd.DataFrame(X, columns=list("abcd")), tmp_path / "model.npz"
+    fitted = getattr(ours, name)().fit(frame, VALUES if "SVR" in name else X[:, 0] > 0)
+    with pytest.raises(TypeError, match="save its model_"):
+        kgpu.save(fitted, path)
+    kgpu.save(fitted.model_, path)
+    loaded, method = kgpu.load(path), "predict" if "SVR" in name else "decision_function"
+    assert_close(getattr(loaded, method)(frame), getattr(fitted, method)(frame), atol=1e-3)
+    with pytest.raises(ValueError, match="the order differs"):
+        loaded.predict(frame[list("abdc")])
+
+
 @pytest.mark.parametrize(("y", "kernel"), [(TWO, "linear"), (THREE, "rbf")], ids=["two", "three"])
 def test_predictions_follow_libsvms_arrays(y, kernel):
     pair = both("SVC", y, kernel=kernel, decision_function_shape="ovo")
@@ -441,6 +454,23 @@ def test_degenerate_solutions():
     rows = blobs(500)[0]
     tiny = OneClassSVM(nu=1e-6).fit(rows)
     assert tiny.decision_function(rows).min() >= -1e-3 * tiny.offset_[0]
+
+
+def test_folds_of_sorted_rows_and_a_rare_class():
+    order = np.argsort(INDEX, stable=True)
+    rows, y = X[order], np.where(np.arange(120) == 0, "rare", THREE[order])
+    with pytest.warns(UserWarning, match="least populated class"):
+        scores = [cross_val_score(each.SVC(**TIGHT), rows, y, error_score="raise") for each in (ours, svm)]
+    assert_close(*scores)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss varies")
+def test_memory_where_the_gram_matrix_would_not_fit():
+    """In float32 it would take 14 GB."""
+    resource, (rows, y) = pytest.importorskip("resource"), blobs(60_000, spread=0.1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert SVC(cache_size=20).fit(rows, y).score(rows, y) == 1
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**20  # KB
 
 
 def test_ctrl_c_stops_a_fit():

@@ -26,6 +26,10 @@ def naming(verb: str, path: Path) -> Iterator[None]:
 
 def check_model(model: Any) -> None:
     """Refuse whatever is not one fitted model with known values."""
+    if hasattr(model, "model_"):
+        raise TypeError(
+            f"model is a scikit-learn estimator ({type(model).__name__}): save its model_, or pickle it whole"
+        )
     if not hasattr(model, "require_single"):
         raise TypeError(
             f"model must be a fitted model, such as kgpu.SVC().fit(X, y), but is a {type(model).__name__}"

@@ -66,7 +66,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         with float64_scope(), quietly(), inputs.reworded(self._wording):
             matrix = Checks().matrix("X", rows, sparse=None)
             kernel = inputs.kernel_for(self.kernel, self.gamma, self.degree, self.coef0, matrix)
-            self.model_ = self._fit_model(kernel, Training(rows, matrix, target, weight))
+            model = self._fit_model(kernel, Training(rows, matrix, target, weight))
+        names = vars(self).get("feature_names_in_")
+        self.model_ = model if names is None else replace(model, columns=tuple(names))
         if complaint := self._complaint(self.model_.info):
             warnings.warn(complaint, ConvergenceWarning, stacklevel=2)
         return self
