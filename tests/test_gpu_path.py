@@ -174,3 +174,11 @@ def test_the_pallas_option_lowers_for_cuda_and_is_plain_elsewhere():
 
     assert "mosaic_gpu" in cuda_text(jax.vmap(decisions), np.ones(2))
     assert_close(decisions(1.0), np.asarray(decisions(1.0, pallas=False)))
+
+
+def test_a_batch_follows_the_memory_budget():
+    X, y = blobs(760)
+    fits = jax.jit(
+        jax.vmap(lambda gamma: kgpu.SVC(kgpu.RBF(gamma), solver=kgpu.SMO(memory_mb=64)).fit(X, y).info)
+    )
+    assert fits.lower(np.ones(100)).compile().memory_analysis().temp_size_in_bytes < 64 * 2**20

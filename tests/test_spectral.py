@@ -221,12 +221,16 @@ def test_rounding_in_a_nearly_constant_kernel_has_no_rank():
     assert kgpu.GDA(kgpu.RBF(1e-10)).fit(IRIS, SPECIES).rank == 4
 
 
-@pytest.mark.parametrize("gamma", [0.3, 1e4], ids=["falling", "flat"])
-def test_a_few_components_of_many_rows(gamma):
-    X = blobs(600)[0]
+@pytest.mark.parametrize(
+    ("is_ring", "gamma"),
+    [(False, 0.3), (False, 1e4), (True, 20), (True, 1e-9)],
+    ids=["falling", "flat", "tied", "low rank"],
+)
+def test_a_few_components_of_many_rows(is_ring, gamma):
+    X = np.cos(np.arange(600)[:, None] * np.pi / 300 + np.arange(4) * np.pi / 2) if is_ring else blobs(600)[0]
     K = rbf(X, X, gamma)
     centred = K - K.mean(axis=0) - K.mean(axis=1, keepdims=True) + K.mean()
     model = kgpu.KernelPCA(kgpu.RBF(gamma), n_components=3).fit(X)
     values, found = np.linalg.eigvalsh(centred)[:-4:-1], np.asarray(model.transform(X))
-    assert_close(model.eigenvalues, values, rtol=1e-9)
+    assert_close(model.eigenvalues, values, rtol=1e-9, atol=1e-11)
     assert_close(centred @ found, found * values, atol=1e-4)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -214,3 +215,19 @@ def test_tuples_as_labels():
     X, y = blobs(120)
     names = np.fromiter([("a", 1), ("b", 2)], object)
     assert list(kgpu.SVC().fit(X, names[y]).predict(X)) == list(names[kgpu.SVC().fit(X, y).predict(X)])
+
+
+def test_a_column_may_be_named_nan():
+    frame = pd.get_dummies(pd.Series([1.0, 2, None, 1]), dummy_na=True)
+    model = kgpu.SVC(C=10).fit(frame, [0, 1, 1, 0])
+    assert list(model.predict(frame)) == [0, 1, 1, 0]
+    with pytest.raises(ValueError, match="the order differs"):
+        model.predict(frame.iloc[:, ::-1])
+
+
+def test_summaries_are_short():
+    X, y = blobs(120)
+    deep = kgpu.Warped(kgpu.RBF(np.ones(300)), blobs, {"w": np.ones((20, 20))})
+    assert repr(deep) == "Warped(kernel=RBF(gamma=<array of shape (300,)>), fn=blobs, params=<dict of 1>)"
+    model = jax.tree.map(lambda leaf: leaf[0], jax.vmap(lambda C: kgpu.SVC(C=C).fit(X, y))(np.ones(1)))
+    assert f" {len(model.compact().support)} support vectors" in repr(model)

@@ -160,13 +160,21 @@ def column_names(value: Any) -> tuple[Any, ...] | None:
 def check_columns(value: Any, width: int, expected: tuple[Any, ...] | None, expected_width: int) -> None:
     """Refuse new rows whose columns are not those of the training data."""
     names = column_names(value)
-    if names is not None and expected is not None and names != expected:
-        missing = [name for name in expected if name not in names]
-        unseen = [name for name in names if name not in expected]
+    if names is not None and expected is not None and _comparable(names) != _comparable(expected):
+        given, known = set(_comparable(names)), set(_comparable(expected))
+        missing = [name for name in expected if _comparable(name) not in given]
+        unseen = [name for name in names if _comparable(name) not in known]
         cause = f"missing {missing}, unexpected {unseen}" if missing or unseen else "the order differs"
         raise ValueError(f"X must have the columns seen at fit, {list(expected)}: {cause}")
     if width != expected_width:
         raise ValueError(f"X has {width} features (columns), but the model was fitted on {expected_width}")
+
+
+def _comparable(name: Any) -> Any:
+    """A name, or a tuple of them, in a form in which a missing one equals itself."""
+    if isinstance(name, tuple):
+        return tuple(map(_comparable, name))
+    return name if isinstance(is_itself := name == name, bool | np.bool_) and is_itself else ...
 
 
 def _as_matrix(name: str, value: Any) -> Array:

@@ -1,6 +1,7 @@
 """Compiling the library's own programs for the machine at hand."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,58 +17,63 @@ _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_llvm_disabl
 if jax.__version_info__ < (0, 11):
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
-
-# A function's programs are all dropped when it has this many. Each holds megabytes, and hundreds of the
-# memory mappings of which a process may have only so many.
+# A function's programs for a device are all dropped when it needs more than this many. Each holds megabytes,
+# and hundreds of the memory mappings of which a process may have only so many.
 MOST_PROGRAMS = 32
+
+
+class _Full(Exception):
+    """A function has all the programs that it may."""
 
 
 class _Programs:
     """A function's compiled programs, which JAX frees along with this object."""
 
     def __init__(self, function: Callable[..., Any], settings: dict[str, Any]) -> None:
-        traces: list[None] = []
+        traces = itertools.count()
 
         @functools.wraps(function)
         def counted(*args: Any) -> Any:
-            traces.append(None)
+            if next(traces) >= MOST_PROGRAMS:
+                raise _Full
             return function(*args)
 
-        self.call, self._traces = jax.jit(counted, compiler_options=_OPTIONS, **settings), traces
-        self.compiling: dict[Any, threading.Lock | None] = {}
+        self._call = jax.jit(counted, compiler_options=_OPTIONS, **settings)
+        self._compiling: dict[Any, threading.Lock | None] = {}
 
-    @property
-    def count(self) -> int:
-        return len(self._traces)
+    def __call__(self, *args: Any) -> Any:
+        if count_sharers() == 1:
+            return self._call(*args)
+        # Threads that need the same program wait for the first, rather than each compile it.
+        leaves, structure = jax.tree.flatten(args)
+        key = structure, *((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf for leaf in leaves)
+        if lock := self._compiling.setdefault(key, threading.Lock()):
+            with lock:
+                if self._compiling[key]:
+                    result, self._compiling[key] = self._call(*args), None
+                    return result
+        return self._call(*args)
 
 
 def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.jit(**settings)` with the options above, which JAX allows only outside a transformation."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        nested, current = jax.jit(function, **settings), [_Programs(function, settings)]
+        nested = jax.jit(function, **settings)
+        by_device: dict[Any, _Programs] = {}
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if is_traced(args):
                 return nested(*args)
-            if current[0].count > MOST_PROGRAMS:
-                current[0] = _Programs(function, settings)
-            alone, compiling = current[0].call, current[0].compiling
-            if count_sharers() == 1:
+            device = jax.default_device.value
+            alone = by_device.get(device) or by_device.setdefault(device, _Programs(function, settings))
+            try:
                 return alone(*args)
-            # Threads that need the same program wait for the first, rather than each compile it.
-            leaves, structure = jax.tree.flatten(args)
-            key = (
-                structure,
-                *((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf for leaf in leaves),
-            )
-            if lock := compiling.setdefault(key, threading.Lock()):
-                with lock:
-                    if compiling[key]:
-                        result, compiling[key] = alone(*args), None
-                        return result
-            return alone(*args)
+            except _Full:
+                if by_device.get(device) is alone:
+                    by_device.pop(device, None)
+            return call(*args)
 
         return call
 

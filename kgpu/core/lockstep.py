@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, ceil_div
-from kgpu.core.devices import budget_of, choices
+from kgpu.core.devices import choices
 from kgpu.core.threads import count_sharers, sharing
 
-# A member of a user's batch is taken to need this many times the bytes of its inputs, at the least.
-MEMBER_COPIES = 8
+# A fit needs about this many times the bytes of its inputs, and these bytes for its smallest block or tile.
+MEMBER_COPIES, MEMBER_TILE = 8, 10 << 20
 
 
 def highest(value: Array) -> Array:
@@ -39,11 +39,15 @@ def even_width(count: int, most: float) -> int:
     return ceil_div(count, ceil_div(count, max(1, int(min(most, count)))))
 
 
-def in_lockstep(function: Callable[[Tree], Tree], members: Tree, member_bytes: float) -> Tree:
-    """`vmap(function)(members)`, on as many at a time as the device and its memory allow."""
+def room_for_fits(budget: float, input_bytes: float) -> float:
+    """How many fits can advance together."""
+    return min(choices().lanes, budget / (MEMBER_COPIES * input_bytes + MEMBER_TILE)) / count_sharers()
+
+
+def in_lockstep(function: Callable[[Tree], Tree], members: Tree, room: float) -> Tree:
+    """`vmap(function)(members)`, on at most `room` at a time."""
     count = len(jax.tree.leaves(members)[0])
-    room = min(choices().lanes, budget_of(None) / (MEMBER_COPIES * member_bytes))
-    width = even_width(count, room / count_sharers())
+    width = even_width(count, room)
     # The last batch is filled up with repeats, so that one piece of code serves all.
     index = np.minimum(np.arange(ceil_div(count, width) * width), count - 1).reshape(-1, width)
     with sharing(width):

@@ -1,6 +1,7 @@
 """Immutable records that JAX can flatten."""
 
 import dataclasses
+import inspect
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -9,6 +10,9 @@ import numpy as np
 from kgpu.core.arrays import is_key
 
 T = TypeVar("T")
+
+# The most entries of an array, and characters of a collection, that a record prints.
+SHOWN_ENTRIES, SHOWN_CHARACTERS = 6, 100
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -58,8 +62,17 @@ def replace(record: T, **changes: Any) -> T:
 
 
 def _describe(self: Any) -> str:
-    fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
-    return f"{type(self).__name__}({fields})"
+    fields = (f"{field.name}={_brief(getattr(self, field.name))}" for field in dataclasses.fields(self))
+    return f"{type(self).__name__}({', '.join(fields)})"
+
+
+def _brief(value: Any) -> str:
+    """`repr`, but for functions by name, and large arrays and collections by size."""
+    if getattr(value, "size", 0) > SHOWN_ENTRIES and hasattr(value, "shape"):
+        return f"<array of shape {value.shape}>"
+    if isinstance(value, dict | list | tuple) and len(repr(value)) > SHOWN_CHARACTERS:
+        return f"<{type(value).__name__} of {len(value)}>"
+    return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
 def fingerprint(tree: Any) -> Any:

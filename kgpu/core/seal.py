@@ -17,14 +17,14 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, is_key, is_traced, namespace
 from kgpu.core.compile import program
 from kgpu.core.devices import choices
-from kgpu.core.lockstep import in_lockstep
+from kgpu.core.lockstep import in_lockstep, room_for_fits
 from kgpu.core.placement import mesh_of
 from kgpu.core.precision import Double, at_once, default_float, is_double, is_float
 from kgpu.core.routine import Derivative, Ports, Routine, members
 
 
 def in_float64(
-    function: Callable[..., Tree], *args: Tree, rowwise: bool = False, lockstep: bool = False
+    function: Callable[..., Tree], *args: Tree, rowwise: bool = False, lockstep: float = 0
 ) -> Tree:
     """Call `function` where float64 is allowed. Its derivatives are taken there too.
 
@@ -36,7 +36,7 @@ def in_float64(
     `vmap` and `grad` call `function` on NumPy arrays, and a derivative is compiled once for each `function`.
 
     `rowwise` promises that a result's rows depend only on the same rows of the first argument.
-    `lockstep` lets a batch advance together where the device gains by it, for a function with no derivative.
+    `lockstep` is the memory in which a batch of fits with no derivative may advance together, on a GPU.
     """
     if not is_traced(args):
         with at_once():
@@ -47,11 +47,8 @@ def in_float64(
     traced = tuple(map(is_traced, leaves))
     known = [leaf for leaf, is_so in zip(leaves, traced, strict=True) if not is_so]
     routine = _Sealed(_Plan(function, form, traced), known, default_float(), rowwise and traced[0])
-    routine.is_lockstep = (
-        lockstep
-        and choices().lanes > 1
-        and not any(is_double(leaf) and mesh_of(leaf.value) for leaf in known)
-    )
+    if choices().lanes > 1 and not any(is_double(leaf) and mesh_of(leaf.value) for leaf in known):
+        routine.lockstep = lockstep
     outputs = routine([leaf for leaf, is_so in zip(leaves, traced, strict=True) if is_so])
     return routine.results.fill(outputs)
 
@@ -99,7 +96,7 @@ class _Sealed(Routine):
     dtype: np.dtype
     is_rowwise: bool = False
     like: Ports | None = None
-    is_lockstep: bool = False
+    lockstep: float = 0
 
     def run(self, ports: Ports) -> Ports:
         known = self.known_for(ports)
@@ -116,7 +113,7 @@ class _Sealed(Routine):
         return lax.optimization_barrier(known) if is_traced(ports) else known
 
     def mapped(self, batched: Sequence[bool]) -> Routine:
-        return _Lockstep(self, (tuple(batched),)) if self.is_lockstep else super().mapped(batched)
+        return _Lockstep(self, (tuple(batched),)) if self.lockstep else super().mapped(batched)
 
     def derived(self, derivative: Derivative, like: Ports) -> Routine:
         plan = self.plan._replace(derivatives=(*self.plan.derivatives, derivative))
@@ -133,7 +130,7 @@ class _Lockstep(Routine):
     def run(self, ports: Ports) -> Ports:
         sealed = self.sealed
         outputs, sealed.results = _together(
-            sealed.plan, sealed.dtype, self.batches, sealed.known_for(ports), ports
+            sealed.plan, sealed.dtype, sealed.lockstep, self.batches, sealed.known_for(ports), ports
         )
         return outputs
 
@@ -149,9 +146,14 @@ def _evaluate(plan: _Plan, dtype: np.dtype, known: Ports, ports: Ports) -> tuple
     return [_narrow(output, dtype) for output in outputs], form
 
 
-@program(static_argnums=(0, 1, 2))
+@program(static_argnums=(0, 1, 2, 3))
 def _together(
-    plan: _Plan, dtype: np.dtype, batches: tuple[tuple[bool, ...], ...], known: Ports, ports: Ports
+    plan: _Plan,
+    dtype: np.dtype,
+    budget: float,
+    batches: tuple[tuple[bool, ...], ...],
+    known: Ports,
+    ports: Ports,
 ) -> tuple[Ports, _Form]:
     forms = []
 
@@ -164,7 +166,7 @@ def _together(
         if depth == 0:
             return alone(ports)
         slices, member = members(functools.partial(level, depth - 1), batches[depth - 1], ports)
-        return in_lockstep(member, slices, member_bytes)
+        return in_lockstep(member, slices, room_for_fits(budget, member_bytes))
 
     member_bytes = sum(leaf.nbytes for leaf in known) + sum(
         leaf.dtype.itemsize * math.prod(leaf.shape[sum(flags) :])

@@ -105,7 +105,9 @@ class Model:
         return as_result(result)
 
     def _describe(self) -> str:
-        return f"{np.shape(self.support)[-1]} support vectors"
+        if is_traced(self) or np.ndim(self.info.code):
+            return f"{np.shape(self.support)[-1]} rows"
+        return f"{self.expansion.coef.value.any(axis=1).sum()} support vectors"
 
     def __repr__(self) -> str:
         return (

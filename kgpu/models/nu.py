@@ -12,7 +12,7 @@ from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.class_problems import ClassProblems, Scheme
 from kgpu.models.inputs import Weighed, check_classes
-from kgpu.models.model import PLAIN
+from kgpu.models.model import PLAIN, Model
 from kgpu.models.row_problems import RowProblems
 from kgpu.models.svc_model import DualClassifier, SVCModel
 from kgpu.models.svm import DualLearner, checked_solver
@@ -208,4 +208,4 @@ class OneClassModel(DualClassifier):
         return super().score(X, np.ones(np.shape(X)[0], int) if y is None else y, sample_weight)
 
     def _describe(self) -> str:
-        return f"{np.shape(self.support)[-1]} support vectors"
+        return Model._describe(self)

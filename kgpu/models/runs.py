@@ -8,7 +8,7 @@ import numpy as np
 
 from kgpu.core.arrays import size_class
 from kgpu.core.devices import choices
-from kgpu.core.lockstep import MEMBER_COPIES, even_width
+from kgpu.core.lockstep import even_width, room_for_fits
 from kgpu.core.placement import mesh_of
 from kgpu.core.precision import Double
 from kgpu.core.pytree import fingerprint
@@ -56,7 +56,7 @@ def _in_chains(links: Sequence[tuple[Task, bool]], many: bool) -> Iterator[Fitte
 def _in_bundles(tasks: Sequence[Task]) -> Iterator[Fitted]:
     """In lockstep and each from zero: a bundle for each Gram matrix, and a stack of those."""
     X, solver = tasks[0].data.X.value, tasks[0].solver
-    most = 1 if mesh_of(X) else solver.budget / count_sharers() / (MEMBER_COPIES * X.nbytes)
+    most = 1 if mesh_of(X) else room_for_fits(solver.budget, X.nbytes + 2 * tasks[0].data.weight.nbytes)
     room = even_width(len(tasks), _room(tasks[0], choices().lanes))
     for start in range(0, len(tasks), room):
         part = tasks[start : start + room]

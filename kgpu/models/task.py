@@ -142,7 +142,9 @@ def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | Non
     """The model for `task`. `warm` is the support and coefficients of one to start from."""
     if not is_traced(task, warm):
         return in_float64(fit_known, task, warm, progress).model
-    solutions = in_float64(_solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=True)
+    solutions = in_float64(
+        _solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=task.solver.budget
+    )
     careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
     model = in_float64(_finish, task, solutions, is_differentiated(task.weights), careful, default_float())
     points = points_of(task.data.kernel, task.data.X)

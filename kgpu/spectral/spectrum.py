@@ -23,8 +23,10 @@ TIED = 1e-12
 NEARLY_TIED = 1e-7
 # Steps of Lanczos for the extreme eigenvalues. Each is a pass over the matrix.
 LANCZOS_STEPS = 32
-# On a CPU, ARPACK finds one eigenvalue in this many sooner than `eigh` does all, if so many restarts suffice.
-FEW, RESTARTS = 32, 30
+# On a CPU, one eigenvalue in this many is found sooner than all of them, if so many passes suffice.
+FEW, PASSES = 64, 30
+# The residual at which those are done, relative to the largest.
+RESIDUAL = 1e-11
 
 
 def _first_order(value: Tree, matrix: Array) -> Tree:
@@ -48,18 +50,9 @@ class Spectrum(NamedTuple):
     @classmethod
     def first(cls, count: int, matrix: Array, noise: Array) -> Self:
         """At least `count` of the largest, for a known matrix. With fewer than all there is no derivative."""
-        if len(matrix) < FEW * max(count, 16) or choices().lanes > 1:
-            return cls.of(matrix, noise)
-        from scipy.sparse.linalg import ArpackError, eigsh
-
-        start = np.random.default_rng(0).normal(size=len(matrix))
-        try:
-            values, vectors = eigsh(
-                np.asarray(matrix), count, which="LA", v0=start, maxiter=RESTARTS, tol=TIED
-            )
-        except ArpackError:  # The spectrum is too flat.
-            return cls.of(matrix, noise)
-        return cls(values[::-1], vectors[:, ::-1], noise)
+        is_few = len(matrix) >= FEW * max(count, 8) and choices().lanes == 1
+        found = _by_blocks(np.asarray(matrix), count) if is_few else None
+        return cls(*found, noise) if found else cls.of(matrix, noise)
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
@@ -86,6 +79,25 @@ class Spectrum(NamedTuple):
 def _eigh(matrix: Array) -> tuple[Array, Array]:
     values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
     return values[::-1], vectors[:, ::-1]
+
+
+def _by_blocks(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The largest eigenvalues and their vectors by block Lanczos, unless the spectrum is too flat.
+
+    A block is as wide as the count, since from one vector Lanczos finds one copy of a repeated eigenvalue.
+    """
+    basis = images = np.zeros((0, len(matrix)))
+    block = np.random.default_rng(0).normal(size=(count + 2, len(matrix)))
+    for _ in range(min(PASSES, len(matrix) // len(block) // 2)):
+        for _ in range(2):  # If the block was already spanned, the first pass leaves only rounding.
+            block = np.linalg.qr((block - (block @ basis.T) @ basis).T)[0].T
+        basis, images = np.concatenate([basis, block]), np.concatenate([images, block := block @ matrix])
+        values, turns = np.linalg.eigh(basis @ images.T)
+        scale, values, turns = np.abs(values).max(), values[: -count - 1 : -1], turns[:, : -count - 1 : -1]
+        vectors = basis.T @ turns
+        if np.linalg.norm(images.T @ turns - vectors * values, axis=0).max() <= RESIDUAL * scale:
+            return values, vectors
+    return None
 
 
 def _reciprocal_gaps(values: Array, others: Array) -> Array:
