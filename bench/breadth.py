@@ -72,12 +72,18 @@ class Cell(NamedTuple):
             return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2 + np.random.default_rng(0).normal(
                 size=len(X)
             ) / 10
+        # About the origin, the one-class problem of the linear kernel has w = 0.
+        X = X + 3 if (self.learner, self.kernel) == ("OneClassSVM", "linear") else X
         return X, (y == y[0]).astype(int) if self.rare else y
+
+    def rows_at(self, X, gamma):
+        """The linear kernel has no gamma, so the rows take its place."""
+        return X * (gamma / self.gamma) ** 0.5 if self.kernel == "linear" else X
 
     def options(self):
         return {
             "SVC": {"C": self.C},
-            "NuSVC": {"nu": 0.3},
+            "NuSVC": {"nu": 0.6 if self.kernel == "linear" else 0.3},
             "OneClassSVM": {"nu": 0.1},
             "KernelPCA": {"n_components": 2},
         }.get(self.learner, {})
@@ -132,7 +138,7 @@ def ours(cell, X, y):
         return getattr(kgpu, cell.learner)(kernel, **options)
 
     def values(gamma):
-        return answer(learner(gamma).fit(X, y), X[:QUERIES])
+        return answer(learner(gamma).fit(cell.rows_at(X, gamma), y), X[:QUERIES])
 
     gammas = cell.gamma * 0.5 ** np.arange(BATCH)
     if "sklearn" in cell.interface or cell.interface == "GridSearchCV":
@@ -179,7 +185,7 @@ def theirs(cell, X, y, module):
         return getattr(module, cell.learner)(**options, **cell.options())
 
     def values(gamma):
-        return answer(estimator(gamma).fit(X, y), X[:QUERIES])
+        return answer(estimator(gamma).fit(cell.rows_at(X, float(gamma)), y), X[:QUERIES])
 
     if "one row" in cell.interface:
         model = estimator(cell.gamma).fit(X, y)
