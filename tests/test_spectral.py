@@ -1,5 +1,8 @@
 """GDA, kernel PCA and kernel ridge."""
 
+import _thread
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from sklearn import datasets, decomposition, kernel_ridge, linear_model, model_s
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import kgpu
+from kgpu.models import spectral
 from kgpu.spectral import spectrum
 from tests.support import assert_close, assert_gradient, blobs, rbf
 
@@ -234,3 +238,21 @@ def test_a_few_components_of_many_rows(is_ring, gamma):
     values, found = np.linalg.eigvalsh(centred)[:-4:-1], np.asarray(model.transform(X))
     assert_close(model.eigenvalues, values, rtol=1e-9, atol=1e-11)
     assert_close(centred @ found, found * values, atol=1e-4)
+
+
+def test_a_long_fit_shows_a_bar_and_gives_way_to_ctrl_c(monkeypatch, capsys):
+    (X, y), release, eigh = blobs(120), threading.Event(), spectrum._eigh
+    expected = kgpu.GDA().fit(X, y).inertia
+    monkeypatch.setattr(spectral, "LONG_ROWS", 0)
+    assert_close(kgpu.GDA().fit(X, y, progress=True).inertia, expected)
+    assert "100%" in capsys.readouterr().err
+
+    def stuck(matrix):
+        _thread.interrupt_main()
+        assert release.wait(60)
+        return eigh(matrix)
+
+    monkeypatch.setattr(spectrum, "_eigh", stuck)
+    with pytest.raises(KeyboardInterrupt):
+        kgpu.GDA().fit(X, y)
+    release.set()

@@ -32,7 +32,7 @@ class Progress:
                 from tqdm.auto import tqdm
 
                 layout = "{l_bar}{bar}| {elapsed}{postfix}"
-                self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout)
+                self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout, miniters=0)
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(max(0, int(100 * fraction) - self._bar.n))
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 import time
@@ -20,6 +21,8 @@ T = TypeVar("T")
 WORTH_A_THREAD = 0.004
 # Items that each take a whole memory budget, and may use every core themselves, run this many at once.
 OVERLAP = 4
+# The time between two looks at work that cannot pause.
+TICK_SECONDS = 0.2
 
 
 class _Place(NamedTuple):
@@ -76,6 +79,31 @@ def heed_stop() -> None:
         raise _Abandoned
 
 
+def _as_here(function: Callable[[], T]) -> Callable[[], T]:
+    """`function`, for one other thread to call with this one's context and settings."""
+    device, x64, chosen = jax.default_device.value, jax.enable_x64.value, choosing.value
+
+    def call() -> T:
+        with jax.default_device(device), jax.enable_x64(x64), choosing(chosen):
+            return function()
+
+    return functools.partial(contextvars.copy_context().run, call)
+
+
+def watched(function: Callable[[], T], tick: Callable[[], None]) -> T:
+    """Call a function that cannot pause. Meanwhile this thread calls `tick`, and heeds Ctrl-C.
+
+    If it is interrupted, the function runs on to its end in the background.
+    """
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    future = pool.submit(_as_here(function))
+    pool.shutdown(wait=False)
+    while not concurrent.futures.wait([future], TICK_SECONDS).done:
+        heed_stop()
+        tick()
+    return future.result()
+
+
 def spread(function: Callable[[int], T], count: int, threads: int, *, share: bool = True) -> list[T]:
     """`[function(i) for i in range(count)]`, taken in order by `threads` threads, this one among them.
 
@@ -84,7 +112,6 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
     """
     items, results, stop, outer = iter(range(count)), {}, threading.Event(), _place.get()
     place = _Place((*outer.stops, stop), outer.sharers * (threads if share else 1))
-    device, x64, chosen = jax.default_device.value, jax.enable_x64.value, choosing.value
 
     def work() -> None:
         token = _place.set(
@@ -102,15 +129,9 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
         finally:
             _place.reset(token)
 
-    def assist() -> None:
-        with jax.default_device(device), jax.enable_x64(x64), choosing(chosen):
-            work()
-
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         try:
-            others = [
-                pool.submit(contextvars.copy_context().run, assist) for _ in range(min(threads, count) - 1)
-            ]
+            others = [pool.submit(_as_here(work)) for _ in range(min(threads, count) - 1)]
             work()
             for other in others:
                 other.result()

@@ -1,7 +1,8 @@
 """What GDA, kernel PCA and kernel ridge share: from the door to a `Space`, and from a solution to a model."""
 
 import abc
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +14,10 @@ from kgpu.core.compile import program
 from kgpu.core.derivatives import is_differentiated
 from kgpu.core.devices import device_memory
 from kgpu.core.placement import fetch
+from kgpu.core.progress import Progress
 from kgpu.core.pytree import replace
 from kgpu.core.seal import in_float64
-from kgpu.core.threads import heed_stop
+from kgpu.core.threads import heed_stop, watched
 from kgpu.gram.operator import Gram
 from kgpu.gram.precision import SMALL
 from kgpu.models.expansion import Expansion
@@ -28,6 +30,8 @@ from kgpu.spectral.spectrum import Spectrum
 
 # Square matrices, and matrices of rows by basis vectors, that a fit holds at once.
 SQUARES, SLABS = 5, 2
+# From this many rows, a fit may take a second.
+LONG_ROWS = 2000
 
 
 class Answer(NamedTuple):
@@ -81,7 +85,7 @@ class SpectralLearner(Learner):
     ) -> Any:
         """Fit a model to the rows of X and their labels or targets y.
 
-        The fit is direct, so it has no use for `init` and shows no `progress`.
+        The fit is direct, so it has no use for `init`, and its `progress` bar shows only the time.
 
         Args:
             sample_weight: a weight of 2 is the same as the row given twice.
@@ -91,9 +95,11 @@ class SpectralLearner(Learner):
         data = Data.of(X, y, self, classes, checks).weigh(self.kernel, sample_weight, checks)
         learner, is_compact = _admit(self, data, checks), not is_traced(self, data)
         rows = np.arange(len(data.weight)) if is_traced(data.weight) else np.flatnonzero(data.weight)
-        model = in_float64(
-            _fit, learner, data, rows, checks.passed, is_differentiated(data.weight), is_compact
-        )
+        arguments = learner, data, rows, checks.passed, is_differentiated(data.weight), is_compact
+        if is_compact:
+            model = _patiently(len(rows), progress, _fit, *arguments)
+        else:
+            model = in_float64(_fit, *arguments)
         model.info.report()
         return replace(model, expansion=replace(model.expansion, kernel=data.kernel))
 
@@ -104,7 +110,8 @@ class SpectralLearner(Learner):
             data = plain.weigh(run[0].learner.kernel, run[0].weight, Checks())
             learners = [_admit(learner, data, Checks()) for learner, _ in run]
             heed_stop()
-            shared = in_float64(_decompose, learners, data, np.flatnonzero(data.weight), np.False_, True)
+            rows = np.flatnonzero(data.weight)
+            shared = _patiently(len(rows), False, _decompose, learners, data, rows, np.False_, True)
             for learner in learners:
                 model = in_float64(
                     lambda *args, shared=shared: _finish(shared, *args),
@@ -115,6 +122,15 @@ class SpectralLearner(Learner):
                     True,
                 )
                 yield Fitted(replace(model, expansion=replace(model.expansion, kernel=data.kernel)))
+
+
+def _patiently(rows: int, progress: bool | None, function: Callable[..., Tree], *args: Tree) -> Tree:
+    """`in_float64` for known values. If that may take long, it shows a bar and gives way to Ctrl-C."""
+    call = functools.partial(in_float64, function, *args)
+    with Progress(progress, "fit") as bar:
+        if rows < LONG_ROWS:
+            return call()
+        return watched(lambda: jax.block_until_ready(call()), functools.partial(bar.update, 0))
 
 
 def _admit(learner: Any, data: Weighed, checks: Checks) -> Any:
