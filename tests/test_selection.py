@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import kgpu
+from kgpu.core.folds import make_folds
 from kgpu.selection import trials
 from tests.support import assert_close, blobs, rbf, true_gap
 
@@ -233,6 +234,7 @@ def test_a_grid_too_large_for_the_budget_is_split():
         ({"grid": []}, "grid must be"),
         ({"grid": [{"kernel": kgpu.RBF() + kgpu.RBF(), "gamma": 1}]}, "ambiguous.*kernel.left.gamma"),
         ({"metric": metrics.get_scorer("accuracy")}, "not a scorer"),
+        ({"metric": lambda model, rows, truth: 0}, r"not a scorer.*takes \(model, rows, truth\)"),
         ({"metric": "r2"}, "metric must be 'accuracy'"),
         ({"metric": "roc_auc", "cv": 100}, "both classes in every fold"),
         ({"metric": "f1", "y": np.arange(150) % 3}, "needs two classes"),
@@ -248,6 +250,21 @@ def test_a_grid_too_large_for_the_budget_is_split():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         kgpu.sweep(kgpu.SVC(), **{"X": X, "y": y, "grid": {"C": [1]}} | options)
+
+
+def test_r2_of_one_row_is_refused():
+    with pytest.raises(ValueError, match="'r2' needs two rows"):
+        kgpu.sweep(kgpu.SVR(), X, X[:, 0], {"C": [1, 2]}, cv=model_selection.LeaveOneOut())
+
+
+def test_a_splitter_gets_groups_by_keyword():
+    class Splitter:
+        def split(self, X, y=None, *, groups=None):
+            return model_selection.LeaveOneGroupOut().split(X, y, groups)
+
+    groups = np.arange(150) % 3
+    folds = make_folds(Splitter(), X, y, y, groups, 0)
+    assert [set(groups[fold.test]) for fold in folds] == [{0}, {1}, {2}]
 
 
 def test_what_cannot_be_answered_says_so():

@@ -24,7 +24,7 @@ def make_folds(cv: Any, X: Any, y: Any, strata: np.ndarray, groups: Any, seed: i
     """The folds that `cv` asks for. Those made here spread each stratum (0, 1, ...) evenly, and no group."""
     rows = len(strata)
     if hasattr(cv, "split") and not isinstance(cv, str):
-        cv, groups = cv.split(X, y, groups), None
+        cv, groups = cv.split(X, y, groups=groups), None
     group = None if groups is None else distinct_values("groups", as_vector("groups", groups, rows))[1]
     if isinstance(cv, str) or not np.iterable(cv):
         tests = deal_rows(strata, cv, seed) if group is None else _deal_groups(strata, group, cv, seed)

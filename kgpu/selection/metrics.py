@@ -124,7 +124,7 @@ def choose_metrics(metric: Any, target: str | None, held_out: list[HeldOut]) -> 
             name, function = getattr(each, "__name__", "metric").strip("<>"), _wrapped(each)
         elif (name := next(iter(known), None) if each is None else each) in known:
             function = known[name]
-            _check_classes(name, held_out)
+            _check_folds(name, held_out)
         else:
             names = "".join(f"{name!r}, " for name in known)
             raise ValueError(
@@ -134,7 +134,7 @@ def choose_metrics(metric: Any, target: str | None, held_out: list[HeldOut]) -> 
     return chosen
 
 
-def _check_classes(name: str, held_out: list[HeldOut]) -> None:
+def _check_folds(name: str, held_out: list[HeldOut]) -> None:
     is_ranked = name in ("roc_auc", "average_precision")
     if (is_ranked or name == "f1") and (classes := len(held_out[0].labels or ())) != 2:
         raise ValueError(
@@ -146,13 +146,26 @@ def _check_classes(name: str, held_out: list[HeldOut]) -> None:
                 f"metric {name!r} needs both classes in every fold, "
                 f"but fold {number} holds out only one: use fewer folds"
             )
+        if name == "r2" and np.count_nonzero(rows.weight) < 2:  # Every model would score 0.
+            raise ValueError(
+                f"metric 'r2' needs two rows in every fold, but fold {number} holds out only one: "
+                "use fewer folds, or metric='neg_mean_squared_error'"
+            )
 
 
 def _wrapped(function: Callable[..., Any]) -> Metric:
-    parameters = inspect.signature(function).parameters
-    if "estimator" in parameters:
-        raise ValueError("metric must be a name or a function of (y, decisions), not a scorer")
-    takes_weight = "sample_weight" in parameters
+    signature = inspect.signature(function)
+    takes_weight = "sample_weight" in signature.parameters
+    try:
+        signature.bind(None, None, **({"sample_weight": None} if takes_weight else {}))
+        fits = "estimator" not in signature.parameters
+    except TypeError:  # A scorer may call its three arguments anything.
+        fits = False
+    if not fits:
+        raise ValueError(
+            "metric must be a name or a function of (y, decisions), not a scorer of (estimator, X, y), "
+            f"but takes ({', '.join(signature.parameters)})"
+        )
 
     def metric(rows: HeldOut, decisions: np.ndarray) -> float:
         try:
