@@ -127,6 +127,13 @@ def test_outputs_have_every_digit(x64):
     assert jnp.zeros(1).dtype == (np.float64 if x64 else np.float32)
 
 
+def test_sparse_coefficients_store_their_zeros():
+    mine, theirs = both("SVC", THREE, sparse.csr_array(X))
+    assert (theirs.dual_coef_.data == 0).any()
+    for name in "dual_coef_", "_dual_coef_":
+        assert_close(getattr(mine, name).data, getattr(theirs, name).data, atol=1e-4)
+
+
 def test_wide_sparse_rows():
     rows = sparse.random_array((120, 2000), density=0.02, random_state=0, format="csr")
     mine, theirs = both("SVC", TWO, rows, kernel="linear")

@@ -52,7 +52,8 @@ class SupportVectorMachine(KernelEstimator):
         order = self._arrange(model.support, steps.astype(np.int32), training)
         self._set_support(model.support[order], kernel, training)
         self._sparse = sparse.issparse(training.rows)
-        self.dual_coef_ = self._like_X(model.expansion.coef.value[order].T.copy())
+        coef = model.expansion.coef.value[order].T.copy()
+        self.dual_coef_ = _every_entry(coef) if self._sparse else coef
         self.intercept_ = model.offsets.value.copy()
         self.fit_status_ = int(self._complaint(model.info) is not None)
         self.shape_fit_ = training.rows.shape
@@ -76,9 +77,6 @@ class SupportVectorMachine(KernelEstimator):
             return f"Solver terminated early (after {np.max(self.n_iter_)} iterations).  {_ADVICE}"
         return super()._complaint(info)
 
-    def _like_X(self, matrix: np.ndarray) -> Any:
-        return as_sparse(matrix) if self._sparse else matrix
-
     def _new_rows(self, X: Any) -> Any:
         rows, name = super()._new_rows(X), type(self).__name__
         if not self._sparse and sparse.issparse(rows):
@@ -96,8 +94,9 @@ class SupportVectorMachine(KernelEstimator):
     @property
     def coef_(self) -> Any:
         """With the linear kernel, w: a row for each decision function."""
-        coef = self._like_X(normals_of(self._fitted_model()))
+        coef: Any = normals_of(self._fitted_model())
         if self._sparse:
+            coef = as_sparse(coef)
             coef.data.flags.writeable = False
         return coef
 
@@ -110,7 +109,7 @@ class SupportVectorMachine(KernelEstimator):
     @property
     def _dual_coef_(self) -> Any:
         coef = self._libsvm_sign * self.model_.expansion.coef.value[self._order].T
-        return as_sparse(coef) if self._sparse else frozen(coef)
+        return _every_entry(coef) if self._sparse else frozen(coef)
 
     @_dual_coef_.setter
     def _dual_coef_(self, value: Any) -> None:
@@ -138,6 +137,13 @@ class SupportVectorMachine(KernelEstimator):
             model.kernel, model.scheme, expansion.points.value, None, coef, expansion.group, intercept
         )
         self.model_: Any = replace(model, expansion=replace(expansion, coef=Double(coef)), **terms)
+
+
+def _every_entry(coef: np.ndarray) -> Any:
+    """As CSR with the zeros stored too: in scikit-learn, `data` is the whole of LIBSVM's array."""
+    matrix = as_sparse(np.ones(coef.shape))
+    matrix.data[:] = coef.ravel()
+    return matrix
 
 
 class _Regressor(SupportVectorMachine):
