@@ -152,6 +152,12 @@ def test_other_probability_lines_are_passed_over(path, svm_type, line):
         kgpu.load_libsvm(path, probability=True)
 
 
+def test_a_class_of_weight_zero_is_named_as_a_cause(path):
+    train(path, "-w5 0", LABELS)
+    with pytest.raises(ValueError, match="class of weight 0"):
+        kgpu.load_libsvm(path)
+
+
 def test_tied_votes_go_to_the_first_class_in_the_file(path):
     reference, rows = train(path, "-t 0", LABELS), 2 * np.random.default_rng(0).normal(size=(3000, 3))
     model, expected = kgpu.load_libsvm(path), predict(reference, rows)[0]

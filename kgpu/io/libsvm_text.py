@@ -96,7 +96,11 @@ def read(file: io.BufferedReader) -> Contents:
     count, total, is_classifier = header.count("nr_class"), header.count("total_sv"), svm_type in CLASSIFIERS
     if count < 2 or (count > 2 and not is_classifier):
         raise ValueError(f"nr_class is {count}, but must be {'at least ' * is_classifier}2 for {svm_type}")
-    rho = header.floats("rho", math.comb(count, 2))
+    rho = header.floats("rho", math.comb(count, 2), finite=False)
+    if not np.isfinite(rho).all():
+        raise ValueError(
+            "rho has NaN or infinity: it is damaged, or LIBSVM's fit overflowed or had a class of weight 0"
+        )
     contents = Contents(svm_type, kernel_type, parameters, *_read_vectors(lines, total, count - 1), rho)
     if not is_classifier:
         return contents
