@@ -1,4 +1,4 @@
-"""Pictures of models and results, with matplotlib. Each takes `ax=` and returns the axes."""
+"""Pictures of models and results, with matplotlib. Each but `explore` takes `ax=` and returns the axes."""
 
 from kgpu.plot.boundaries import boundary
 from kgpu.plot.explorer import Explorer, explore

@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from kgpu.core.arrays import ceil_div
+
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#c9b800")
 INK, GREY = "#222222", "#8c8c8c"
@@ -46,7 +48,7 @@ class Legend:
             else {"loc": "best" if points <= SEARCHED_POINTS else "upper right", "framealpha": 0.85}
         )
         # The names go in afterwards, because matplotlib drops those that start with an underscore.
-        columns = -(-len(names) // LEGEND_ROWS)
+        columns = ceil_div(len(names), LEGEND_ROWS)
         legend = ax.legend(handles, ["-"] * len(names), fontsize="small", ncols=columns, **place)
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(text=name, **PLAIN)
@@ -94,7 +96,7 @@ def name_axes(ax: Axes, x: str, y: str) -> None:
 
 def name_ticks(axis: Any, names: Sequence[str], most: int = 30, **options: Any) -> None:
     """Put the names at 0, 1, ..., leaving some out if there are more than `most`."""
-    stride = -(-len(names) // most)
+    stride = ceil_div(len(names), most)
     axis.set_ticks(range(0, len(names), stride), names[::stride], **PLAIN, **options)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from kgpu.core.arrays import ceil_div
 from kgpu.core.checks import check_choice, check_integer
 from kgpu.kernels.custom import Warped
 from kgpu.plot import style
@@ -139,7 +140,7 @@ def _parameters(ax: Axes, result: Tuning, names: list[str], is_beside: bool) -> 
         else:
             rest, title = order, f"{name} ({len(order)} entries)"
         if len(rest):
-            crowds.append((title, values[:, rest[:: -(-len(rest) // MOST_LINES)]]))
+            crowds.append((title, values[:, rest[:: ceil_div(len(rest), MOST_LINES)]]))
     for (name, line), colour in zip(lines, style.colours(len(lines)), strict=True):
         legend.add(ax.plot(line, color=colour, linewidth=1.6, marker="." * (len(line) == 1))[0], name)
     for name, crowd in crowds:
