@@ -28,7 +28,7 @@ from kgpu.kernels.base import Sample
 from kgpu.kernels.custom import Lookup
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
-from kgpu.models.gda import _Rule
+from kgpu.models.gda import Rule
 from kgpu.models.model import Model
 from kgpu.models.scaled import Scaling
 from tests.formats import zoo
@@ -141,7 +141,7 @@ def test_the_format_covers_every_class_and_field():
     assert {cls: field_names(cls) for cls in parts} == {
         cls: set(names.split()) for cls, names in parts.items()
     }
-    assert _Rule._fields == ("axes", "slopes", "levels", "present")
+    assert Rule._fields == ("axes", "slopes", "levels", "present")
     public = {getattr(kgpu, name) for name in kgpu.__all__ if name.endswith("Model")}
     assert public | {cls for cls in descendants(Model) if not descendants(cls)} <= parts.keys()
 

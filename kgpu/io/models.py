@@ -27,7 +27,7 @@ from kgpu.io.values import read_dtype, write_dtype, write_value
 from kgpu.kernels.base import Kernel
 from kgpu.models.calibrated import CalibratedModel
 from kgpu.models.class_problems import Scheme
-from kgpu.models.gda import GDAModel, _Rule
+from kgpu.models.gda import GDAModel, Rule
 from kgpu.models.model import PLAIN
 from kgpu.models.nu import OneClassModel
 from kgpu.models.pca import PCAModel
@@ -148,10 +148,10 @@ def _read_gda(record: Record, like: Kernel | None) -> Fields:
     fields = read_expansion(record, like, PLAIN, classes - 1)
     shapes = {"axes": (classes - 1, len(inertia)), "slopes": (classes - 1, classes), "levels": (classes,)}
     finite = fields["info"].status < Status.OVERFLOW
-    rule = [Double(record.array(key, shape, finite=finite)) for key, shape in shapes.items()]
+    rule = {key: Double(record.array(key, shape, finite=finite)) for key, shape in shapes.items()}
     return fields | {
         "labels": labels,
-        "rule": _Rule._make([*rule, _read_present(record, classes)]),
+        "rule": Rule(**rule, present=_read_present(record, classes)),
         "inertia": inertia,
         "ridge": record.array("ridge", ()),
         "known_rank": record.array("rank", (), kind="integer") if has_rank else None,

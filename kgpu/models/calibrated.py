@@ -1,7 +1,7 @@
 """Probabilities for any classifier."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -24,6 +24,14 @@ from kgpu.models.learner import Fitted, Learner, Request
 from kgpu.models.model import PLAIN
 from kgpu.models.platt import fit_sigmoids, log_probabilities
 from kgpu.solvers.status import Info, Status, quietly
+
+
+class _Folds(NamedTuple):
+    """Each field has a row for each fold."""
+
+    trains: Array  # how often it trains on each row
+    tests: Array  # the rows that it holds out, repeated to the length of the longest
+    is_real: Array  # which of those are not repeats
 
 
 @pytree
@@ -77,7 +85,7 @@ class Calibrated(Learner):
         return _calibrate(model, data, 1.0 * (weight > 0), folds, *held_out)
 
     def _fit_folds(
-        self, data: Any, y: Any, weight: Array, folds: tuple[Array, ...], progress: bool | None
+        self, data: Any, y: Any, weight: Array, folds: _Folds, progress: bool | None
     ) -> Iterable[Any]:
         """The folds' held-out decisions, and their status codes."""
 
@@ -88,18 +96,18 @@ class Calibrated(Learner):
             return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
 
         if is_traced(self, data.X, y, weight):  # Under `jit`, this compiles the fit once for all the folds.
-            return jax.vmap(held_out)(*folds[:2])
+            return jax.vmap(held_out)(folds.trains, folds.tests)
         threads = min(count_threads(), OVERLAP)
-        return zip(
-            *spread(lambda at: held_out(folds[0][at], folds[1][at]), len(folds[0]), threads, share=False),
-            strict=True,
+        found = spread(
+            lambda at: held_out(folds.trains[at], folds.tests[at]), len(folds.trains), threads, share=False
         )
+        return zip(*found, strict=True)
 
     @classmethod
     def fit_each(cls, requests: Sequence[Request], X: Any, y: Any, *, many: bool = False) -> Iterator[Fitted]:
         for learner, weight in requests:
             data, weight, folds = learner._admit(X, y, None, weight)
-            inner = [Request(learner.learner, weight * train) for train in (1, *folds[0])]
+            inner = [Request(learner.learner, weight * train) for train in (1, *folds.trains)]
             model, *models = (fitted.model for fitted in learner.learner.fit_each(inner, X, y))
             codes = [each.info.code for each in (model, *models)]
             if max(codes) >= Status.OVERFLOW:
@@ -110,14 +118,12 @@ class Calibrated(Learner):
             else:
                 decisions = [
                     _inputs(each, _rows(data.X.value, test))
-                    for each, test in zip(models, folds[1], strict=True)
+                    for each, test in zip(models, folds.tests, strict=True)
                 ]
                 yield Fitted(_calibrate(model, data, weight, folds, decisions, codes))
 
-    def _admit(
-        self, X: Any, y: Any, classes: Any, sample_weight: Any
-    ) -> tuple[Any, Array, tuple[Array, ...]]:
-        """The folds are training weights, held-out rows, and which of those are not padding."""
+    def _admit(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> tuple[Any, Array, _Folds]:
+        """The checked data, their weights, and the folds."""
         if not isinstance(self.learner, Learner) or self.learner.target != "classes":
             raise TypeError(f"learner must be a classifier such as kgpu.SVC(), but is {self.learner!r}")
         checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.
@@ -138,7 +144,8 @@ class Calibrated(Learner):
                 )
         xp, place = namespace(tests), np.arange(max(map(len, tests)))
         padded = xp.stack([test[place % len(test)] for test in tests])
-        return data, weight, (xp.stack(trains), padded, np.array([place < len(test) for test in tests]))
+        is_real = np.array([place < len(test) for test in tests])
+        return data, weight, _Folds(xp.stack(trains), padded, is_real)
 
 
 def _rows(X: Array, index: Array) -> Double:
@@ -151,11 +158,11 @@ def _inputs(model: Any, X: Any) -> Array:
 
 
 def _calibrate(
-    model: Any, data: Any, weight: Array, folds: tuple[Array, ...], decisions: Any, codes: Any
+    model: Any, data: Any, weight: Array, folds: _Folds, decisions: Any, codes: Any
 ) -> "CalibratedModel":
     scheme, xp = Scheme(len(data.labels), model.scheme.pairwise), namespace(decisions, codes)
     slopes, levels, present = in_float64(
-        _sigmoids, scheme, xp.asarray(decisions), data.target, weight, *folds[1:]
+        _sigmoids, scheme, xp.asarray(decisions), data.target, weight, folds.tests, folds.is_real
     )
     return CalibratedModel(model, slopes, levels, present, xp.asarray(codes).max(), data.labels, scheme)
 
@@ -226,19 +233,10 @@ class CalibratedModel(Classifier):
 
     def _evaluate(self, X: Any, summarise: Any) -> jax.Array:
         inputs = _inputs(self.model, X)
+        inputs = (inputs if is_traced(inputs) else np.asarray(inputs)).reshape(len(inputs), -1)
         terms = summarise, self.slopes, self.levels, self.sigmoids, self.present
-        return as_result(
-            in_float64(
-                map_rows,
-                inputs.reshape(len(inputs), -1)
-                if is_traced(inputs)
-                else np.reshape(np.asarray(inputs), (len(inputs), -1)),
-                len(self.labels) ** 2,
-                _from_inputs,
-                *terms,
-                rowwise=True,
-            )
-        )
+        width = len(self.labels) ** 2  # Coupling solves a system for each row.
+        return as_result(in_float64(map_rows, inputs, width, _from_inputs, *terms, rowwise=True))
 
     def __repr__(self) -> str:
         return f"CalibratedModel({self.model!r})"

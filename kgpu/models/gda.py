@@ -106,7 +106,7 @@ class GDA(SpectralLearner):
         weight = data.weight[fields["support"]] if rank is None else None
         return GDAModel(
             **fields,
-            rule=_Rule(Double(rule.axes), Double(rule.slopes), Double(rule.levels), rule.present),
+            rule=Rule(Double(rule.axes), Double(rule.slopes), Double(rule.levels), rule.present),
             inertia=inertia,
             ridge=ridge,
             known_rank=rank,
@@ -115,7 +115,7 @@ class GDA(SpectralLearner):
         )
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     """From the expansion's values z: the projection is z @ axes, and the log odds z @ slopes + levels."""
 
     axes: Any
@@ -175,7 +175,7 @@ def _answer(
     slopes = totals.sum() * within @ contrasts.T
     levels = jnp.log(jnp.where(present, prior, 1)) - ((between @ contrasts.T) * slopes).sum(axis=0) / 2
     inertia = jnp.clip(inertia * exists, 0, 1)
-    return Answer(solution, 0.0, inertia.sum(), (_Rule(axes, slopes, levels, present), inertia, ridge, rank))
+    return Answer(solution, 0.0, inertia.sum(), (Rule(axes, slopes, levels, present), inertia, ridge, rank))
 
 
 def _leave_one_out(space: Space, spectrum: Spectrum, kept: Array, indicators: Array, weight: Array) -> Array:
@@ -213,7 +213,7 @@ class GDAModel(Model, Classifier):
         ridge: the one used.
     """
 
-    rule: _Rule
+    rule: Rule
     inertia: Array
     ridge: Array
     known_rank: Array
@@ -252,20 +252,20 @@ class GDAModel(Model, Classifier):
         return f"{len(self.labels)} classes, {np.shape(self.inertia)[-1]} axes"
 
 
-def _project(values: Array, rule: _Rule) -> Array:
+def _project(values: Array, rule: Rule) -> Array:
     return values @ rule.axes
 
 
-def _log_probabilities(values: Array, rule: _Rule) -> Array:
+def _log_probabilities(values: Array, rule: Rule) -> Array:
     xp, scores = namespace(values), without_absent(values @ rule.slopes + rule.levels, rule.present)
     scores = scores - scores.max(axis=1, keepdims=True)
     return scores - xp.log((rule.present * xp.exp(scores)).sum(axis=1, keepdims=True))
 
 
-def _decisions(values: Array, rule: _Rule) -> Array:
+def _decisions(values: Array, rule: Rule) -> Array:
     scores = _log_probabilities(values, rule)
     return scores[:, 1] - scores[:, 0] if len(rule.present) == 2 else scores
 
 
-def _probabilities(values: Array, rule: _Rule) -> Array:
+def _probabilities(values: Array, rule: Rule) -> Array:
     return rule.present * namespace(values).exp(_log_probabilities(values, rule))

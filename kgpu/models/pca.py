@@ -18,6 +18,9 @@ from kgpu.models.spectral import Answer, SpectralLearner
 from kgpu.spectral.space import Space
 from kgpu.spectral.spectrum import Spectrum
 
+# Projections whose two ends are this close in size, relatively, tie. Then a component keeps its sign.
+SIGN_TIE = 1e-9
+
 
 @pytree
 class KernelPCA(SpectralLearner):
@@ -69,7 +72,9 @@ def _answer(count: int, space: Space, spectrum: Spectrum, weight: Array) -> Answ
     solution = is_real * space.unit_directions(jnp.where(is_real, values, 1), vectors)
     # As in scikit-learn, the training row that projects furthest does so on the positive side.
     projections = jnp.where(weight[:, None] > 0, space.values(solution) / space.root[:, None], 0)
-    solution *= jnp.sign(projections.max(axis=0) + projections.min(axis=0) + 1e-9 * projections.max(axis=0))
+    solution *= jnp.sign(
+        projections.max(axis=0) + projections.min(axis=0) + SIGN_TIE * projections.max(axis=0)
+    )
     solution, values = (
         jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, count - len(values))])
         for part in (solution, is_real * values)

@@ -1,5 +1,7 @@
 """From decision values to probabilities: Platt's sigmoid, and Wu, Lin and Weng's pairwise coupling."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from kgpu.core.arrays import Array, constant, namespace
 from kgpu.core.compile import program
 from kgpu.models.class_problems import Scheme
 
+# Of Newton's method, those that are halved included.
 MOST_STEPS = 200
 # Newton's method ends when a step promises to lower the mean loss by less than this.
 LEAST_GAIN = 1e-18
@@ -16,6 +19,26 @@ LEAST_GAIN = 1e-18
 LEAST_SLOPE = 1e-3
 # Pairwise probabilities stay this far from 0 and 1, which keeps the coupling's system regular.
 LEAST_PROBABILITY = 1e-7
+# Added to the Hessian's diagonal, which is singular where the decisions are all alike.
+RIDGE = 1e-12
+# A step may raise the mean loss by this much, which is rounding.
+LOSS_ROUNDING = 1e-15
+# How far below the others' a class without weight has its log probability: about as far as float64 reaches.
+ABSENT_DROP = 700
+
+
+class _Newton(NamedTuple):
+    """A point of each problem, and the step from it."""
+
+    point: Array  # the slopes, then the levels
+    loss: Array
+    step: Array
+    promise: Array  # twice the gain that the quadratic model expects
+
+
+class _Search(NamedTuple):
+    at: _Newton
+    steps: Array
 
 
 @program(static_argnums=0)
@@ -42,8 +65,7 @@ def fit_sigmoids(scheme: Scheme, decisions: Array, label: Array, weight: Array) 
     unit = jnp.where(unit > 0, unit, 1)
     values = (values - each(centre)) / each(unit)
 
-    def newton(point: Array) -> tuple[Array, Array, Array]:
-        """The loss, the step, and what it promises."""
+    def newton(point: Array) -> _Newton:
         odds = each(point[0]) * values + each(point[1])
         probability = jax.nn.sigmoid(odds)
         error, curve = probability - target, probability * (1 - probability)
@@ -58,32 +80,29 @@ def fit_sigmoids(scheme: Scheme, decisions: Array, label: Array, weight: Array) 
             ]
         )
         loss, by_slope, by_level, a, b, c = jax.vmap(total)(terms) / count
-        a, c = a + 1e-12, c + 1e-12
+        a, c = a + RIDGE, c + RIDGE
         step = jnp.stack([b * by_level - c * by_slope, b * by_slope - a * by_level]) / (a * c - b * b)
-        return loss, step, -(step[0] * by_slope + step[1] * by_level)
+        return _Newton(point, loss, step, -(step[0] * by_slope + step[1] * by_level))
 
-    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        point, loss, step, promise, steps = carry
-        found = newton(point + step)
-        is_better = found[0] <= loss + 1e-15
-        new = jax.tree.map(
-            lambda new, old: jnp.where(is_better, new, old),
-            (point + step, *found),
-            (point, loss, step / 2, promise / 2),
-        )
-        return constant((*new, steps + 1))
+    def improve(search: _Search) -> _Search:
+        at = search.at
+        found, halved = newton(at.point + at.step), at._replace(step=at.step / 2, promise=at.promise / 2)
+        is_better = found.loss <= at.loss + LOSS_ROUNDING
+        at = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), found, halved)
+        return constant(_Search(at, search.steps + 1))
+
+    def is_due(search: _Search) -> Array:
+        return (search.at.promise > LEAST_GAIN).any() & (search.steps < MOST_STEPS)
 
     mean = jnp.clip(total(target) / count, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     flat, endless = (
         jnp.stack([jnp.full_like(mean, LEAST_SLOPE), jax.scipy.special.logit(mean)]),
         jnp.full_like(mean, jnp.inf),
     )
-    start = constant((flat, endless, 0 * flat, endless, jnp.int32(0)))
-    point = lax.while_loop(
-        lambda carry: (carry[3] > LEAST_GAIN).any() & (carry[4] < MOST_STEPS), improve, start
-    )[0]
+    start = _Search(_Newton(flat, loss=endless, step=0 * flat, promise=endless), jnp.int32(0))
+    point = lax.while_loop(is_due, improve, constant(start)).at.point
     # At the optimum, one more step changes nothing, and has the optimum's derivative. Two have its second.
-    point = lax.fori_loop(0, 2, lambda _, point: point + newton(point)[1], point)
+    point = lax.fori_loop(0, 2, lambda _, point: point + newton(point).step, point)
     slope, level = jnp.where(point[0] < LEAST_SLOPE, flat, point)
     return slope / unit, level - slope * centre / unit
 
@@ -97,7 +116,7 @@ def log_probabilities(odds: Array, scheme: Scheme, present: Array) -> Array:
         scores = xp.log(xp.maximum(_couple(xp.exp(-xp.logaddexp(0, -odds)), scheme, present), 1e-300))
     else:
         scores = -xp.logaddexp(0, -odds)
-    scores = xp.where(present, scores, scores.min(axis=1, keepdims=True) - 700)
+    scores = xp.where(present, scores, scores.min(axis=1, keepdims=True) - ABSENT_DROP)
     scores = scores - scores.max(axis=1, keepdims=True)
     return scores - xp.log(xp.exp(scores).sum(axis=1, keepdims=True))
 

@@ -19,6 +19,9 @@ from kgpu.models.spectral import Answer, SpectralLearner
 from kgpu.spectral.space import Space
 from kgpu.spectral.spectrum import EPS, Spectrum, cholesky_solve
 
+# Below this share of the matrix's trace, rounding swamps alpha, and a Cholesky factor cannot be trusted.
+LEAST_ALPHA = 100 * EPS
+
 
 @pytree
 class KernelRidge(SpectralLearner):
@@ -70,7 +73,7 @@ def _answer(learner: KernelRidge, space: Space, target: Array, weight: Array) ->
             matrix, alpha, jnp.abs(spectrum.values + constant(alpha)) > spectrum.floor(rows), right
         )
 
-    solution = lax.cond(works & (alpha > 100 * EPS * jnp.trace(matrix)), lambda: solution, by_spectrum)
+    solution = lax.cond(works & (alpha > LEAST_ALPHA * jnp.trace(matrix)), lambda: solution, by_spectrum)
     return Answer(solution, mean, (centred * (centred - space.values(solution))).sum(), None)
 
 

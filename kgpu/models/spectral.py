@@ -32,6 +32,8 @@ from kgpu.spectral.spectrum import Spectrum
 SQUARES, SLABS = 5, 2
 # From this many rows, a fit may take a second.
 LONG_ROWS = 2000
+# Rows are padded to a multiple of this, or of the power of two that gives so many sizes to an octave.
+LEAST_STEP, OCTAVE_SIZES = 32, 64
 
 
 class Answer(NamedTuple):
@@ -112,15 +114,9 @@ class SpectralLearner(Learner):
             heed_stop()
             rows = np.flatnonzero(data.weight)
             shared = _patiently(len(rows), False, _decompose, learners, data, rows, np.False_, True)
+            finish = functools.partial(_finish, shared)  # Not an argument, so its arrays stay on the device.
             for learner in learners:
-                model = in_float64(
-                    lambda *args, shared=shared: _finish(shared, *args),
-                    learner,
-                    data,
-                    np.True_,
-                    np.False_,
-                    True,
-                )
+                model = in_float64(finish, learner, data, np.True_, np.False_, True)
                 yield Fitted(replace(model, expansion=replace(model.expansion, kernel=data.kernel)))
 
 
@@ -166,7 +162,8 @@ def _decompose(
 ) -> _Shared:
     first, count = learners[0], len(rows)
     # A little padding lets folds share a program. A size class would treble the time of `eigh`.
-    size = ceil_div(count, step := max(32, 1 << count.bit_length() >> 7)) * step
+    step = max(LEAST_STEP, (1 << count.bit_length()) // (2 * OCTAVE_SIZES))
+    size = ceil_div(count, step) * step
     weight = pad_rows(data.weight[rows], size)
     rows = namespace(weight).pad(rows, (0, size - count), mode="edge").astype(np.int32)
     origin = origin_for(data.kernel, data.X, data.weight, first.is_centred)
@@ -188,14 +185,8 @@ def _fit(
     weight_moves: Array,
     is_compact: bool,
 ) -> Any:
-    return _finish(
-        _decompose([learner], data, rows, weight_moves, is_compact),
-        learner,
-        data,
-        valid,
-        weight_moves,
-        is_compact,
-    )
+    shared = _decompose([learner], data, rows, weight_moves, is_compact)
+    return _finish(shared, learner, data, valid, weight_moves, is_compact)
 
 
 def _finish(

@@ -20,7 +20,9 @@ from kgpu.selection.study import Study, decisions_of
 from kgpu.solvers.status import Status, quietly
 
 # The default optimizer is Adam at these rates: on logarithms, and on the rest, such as a network's weights.
-RATES = {True: 0.2, False: 0.02}
+LOG_RATE, PLAIN_RATE = 0.2, 0.02
+# Over the steps, both fall to this share.
+LAST_RATE = 0.25
 # The pull on a gamma that has moved by t from the others is pull * log(1 + (t / PULL_WIDTH)^2) / rows.
 PULL_WIDTH = 0.5
 # A step to where a fit fails is halved, at most this often.
@@ -102,13 +104,7 @@ def tune(
         objective = _Objective(
             study, space, loss, Checks().number("pull", pull, sign="non-negative"), threads, first
         )
-        if optimizer is None:
-            schedule = optax.cosine_decay_schedule(1.0, steps, alpha=0.25)
-            rates = {
-                kind: optax.adam(lambda step, rate=rate: rate * schedule(step))
-                for kind, rate in RATES.items()
-            }
-            optimizer = optax.partition(rates, space.is_logarithm)
+        optimizer = _default_optimizer(space, steps) if optimizer is None else optimizer
         visits = _descend(objective, optax.with_extra_args_support(optimizer), steps, bar)
         best = min(range(len(visits)), key=lambda at: (not visits[at].converged, visits[at].loss))
         values = [space.values(visit.point) for visit in visits]
@@ -122,6 +118,17 @@ def tune(
     return Tuning(
         tuned, model, values[best], jax.tree.map(lambda *rows: np.stack(rows), *values) | history, best
     )
+
+
+def _default_optimizer(space: Space, steps: int) -> Any:
+    import optax
+
+    schedule = optax.cosine_decay_schedule(1.0, steps, alpha=LAST_RATE)
+
+    def adam(rate: float) -> Any:
+        return optax.adam(lambda step: rate * schedule(step))
+
+    return optax.partition({True: adam(LOG_RATE), False: adam(PLAIN_RATE)}, space.is_logarithm)
 
 
 class _Visit(NamedTuple):
@@ -183,12 +190,10 @@ class _Objective:
                 progress=False,
             )
             if self._loss is None:
-                return default_loss(
-                    study, held_out, model, outputs_of(model, rows)[: len(fold.test)]
-                ), constant(model)
-            return users_loss(self._loss, held_out, decisions_of(model, rows)[: len(fold.test)]), constant(
-                model
-            )
+                value = default_loss(study, held_out, model, outputs_of(model, rows)[: len(fold.test)])
+            else:
+                value = users_loss(self._loss, held_out, decisions_of(model, rows)[: len(fold.test)])
+            return value, constant(model)
 
         with quietly():
             (value, model), gradient = jax.value_and_grad(loss, has_aux=True)(cast(values, default_float()))

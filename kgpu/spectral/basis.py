@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kgpu.core.arrays import Array, constant
+from kgpu.core.arrays import Array, ceil_div, constant
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.loops import cut, paste, steps_to_cover, take
 from kgpu.gram.operator import Gram
 
+# Rows drawn for one pass over the data. More mean fewer passes, but draws that know less of each other.
 BLOCK = 128
 # The search ends at a pivot below this fraction of the largest diagonal entry.
 LEAST_PIVOT = 1e-10
@@ -38,6 +39,13 @@ class _Search(NamedTuple):
     rows: Array
     features: Array
     left: Array  # the squared distance of each row from the span
+    count: Array
+
+
+class _Pivoting(NamedTuple):
+    rest: Array  # the block, less what the pivots so far explain
+    columns: Array  # of the factor, one to a row
+    order: Array
     count: Array
 
 
@@ -68,7 +76,7 @@ def _features(gram: Gram, rows: Array, chosen: Array, is_used: Array, factor: Ar
 
 def _search(gram: Gram, rows: Array, weight: Array, size: int) -> _Search:
     width = min(BLOCK, size, len(rows))
-    room = -(-size // width) * width + width
+    room = (ceil_div(size, width) + 1) * width
     diagonal = jnp.where(weight > 0, gram.diagonal(rows), 0)
     least = LEAST_PIVOT * diagonal.max()
 
@@ -111,22 +119,20 @@ def _pivot(block: Array, floor: Array, most: Array) -> tuple[Array, Array, Array
     """Greedy pivots above `floor`: their order, Cholesky factor (padded with the identity) and number."""
     size = len(block)
 
-    def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        rest, columns, order, count = carry
-        at = jnp.diagonal(rest).argmax().astype(jnp.int32)
-        column = rest[at] * lax.rsqrt(rest[at, at])
-        return (
-            rest - jnp.outer(column, column),
-            columns.at[count].set(column),
-            order.at[count].set(at),
-            count + 1,
+    def step(state: _Pivoting) -> _Pivoting:
+        at = jnp.diagonal(state.rest).argmax().astype(jnp.int32)
+        column = state.rest[at] * lax.rsqrt(state.rest[at, at])
+        return _Pivoting(
+            rest=state.rest - jnp.outer(column, column),
+            columns=state.columns.at[state.count].set(column),
+            order=state.order.at[state.count].set(at),
+            count=state.count + 1,
         )
 
-    def is_due(carry: tuple[Array, Array, Array, Array]) -> Array:
-        return (carry[3] < jnp.minimum(most, size)) & (jnp.diagonal(carry[0]).max() > floor)
+    def is_due(state: _Pivoting) -> Array:
+        return (state.count < jnp.minimum(most, size)) & (jnp.diagonal(state.rest).max() > floor)
 
-    _, columns, order, count = lax.while_loop(
-        is_due, step, (block, jnp.zeros_like(block), jnp.zeros(size, jnp.int32), np.int32(0))
-    )
-    taken = jnp.arange(size) < count
-    return order, jnp.where(taken & taken[:, None], columns.T[order], jnp.eye(size)), count
+    start = _Pivoting(block, jnp.zeros_like(block), jnp.zeros(size, jnp.int32), np.int32(0))
+    end = lax.while_loop(is_due, step, start)
+    taken = jnp.arange(size) < end.count
+    return end.order, jnp.where(taken & taken[:, None], end.columns.T[end.order], jnp.eye(size)), end.count

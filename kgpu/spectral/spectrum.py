@@ -133,13 +133,19 @@ def _follow(
     return vectors @ (within + (slopes * (vectors.T @ d_matrix @ vectors)) @ parts)
 
 
+class _Lanczos(NamedTuple):
+    basis: Array  # a row for each step
+    images: Array  # the matrix times each
+    vector: Array  # the next, before it is made orthogonal
+
+
 def extremes(matrix: Array) -> tuple[Array, Array]:
     """By Lanczos: the largest eigenvalue, as a function of the matrix, and an estimate of the least."""
     fixed, size = constant(matrix), len(matrix)
     steps = min(LANCZOS_STEPS, size)
 
-    def extend(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        basis, images, vector = carry
+    def extend(step: Array, state: _Lanczos) -> _Lanczos:
+        basis, vector = state.basis, state.vector
         for _ in range(2):
             length = jnp.linalg.norm(vector)
             vector = vector - (basis @ vector) @ basis
@@ -147,17 +153,17 @@ def extremes(matrix: Array) -> tuple[Array, Array]:
         is_new = jnp.linalg.norm(vector) > length / 2
         vector = jnp.where(is_new, vector / jnp.linalg.norm(vector), 0)
         image = fixed @ vector
-        return basis.at[step].set(vector), images.at[step].set(image), image
+        return _Lanczos(basis.at[step].set(vector), state.images.at[step].set(image), image)
 
     zeros, start = jnp.zeros((steps, size)), jnp.cos(jnp.arange(size, dtype=jnp.float64) ** 2)
-    basis, images, _ = lax.fori_loop(0, steps, extend, (zeros, zeros, start))
-    values, vectors = jnp.linalg.eigh(basis @ images.T)
+    end = lax.fori_loop(0, steps, extend, _Lanczos(zeros, zeros, start))
+    values, vectors = jnp.linalg.eigh(end.basis @ end.images.T)
 
     def tangent(_: Array, linearise: Tree, matrix: Array, top: Array) -> Array:
         top = _first_order(top, matrix)
         return top @ linearise(lambda matrix, _: matrix) @ top
 
-    return with_tangent(values[-1], tangent, matrix, vectors[:, -1] @ basis), values[0]
+    return with_tangent(values[-1], tangent, matrix, vectors[:, -1] @ end.basis), values[0]
 
 
 def cholesky_solve(matrix: Array, shift: Array, right: Array) -> tuple[Array, Array]:
