@@ -75,9 +75,25 @@ def check_other_ways_in(X, y):
         assert_close(traced(shared(X), shared(y.astype(np.int32))), expected, atol=1e-4)
 
 
+def check_batches_and_gradients_across_devices(X, y):
+    def loss(C, rows):
+        return (kgpu.SVC(kgpu.RBF(0.3), C).fit(X, y).decision_function(rows) ** 2).mean()
+
+    def averaged(C, rows):
+        return jax.lax.pmean(loss(C, rows), "data")
+
+    mapped = jax.shard_map(averaged, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(mapped))(2.0, shared(X[:8]))
+    assert_close(found, jax.grad(loss)(2.0, X[:8]), rtol=1e-3)
+    Cs = np.array([0.5, 1, 2, 4], np.float32)
+    assert_close(jax.vmap(lambda C: loss(C, X))(shared(Cs)), [loss(C, X) for C in Cs], rtol=1e-5)
+
+
 check_one_large_fit()
 X, y = blobs(120)
 check_a_sweep(X, y)
 if hosts == 1:
     check_other_ways_in(X.astype(np.float32), y)
+    check_batches_and_gradients_across_devices(X.astype(np.float32), y)
 print("all right")

@@ -131,3 +131,11 @@ def test_a_bad_row_or_fit_never_looks_like_a_class():
     with pytest.raises(ValueError, match="fit failed: invalid input"):
         failed.predict(X)
     assert np.isnan(jax.jit(lambda gamma: kgpu.RBF(gamma)(X))(-1.0)).all()
+
+
+def test_a_gradient_with_jit_disabled():
+    X, y = blobs(120)
+    slope = jax.grad(lambda C: kgpu.SVC(C=C).fit(X, y).decision_function(X).sum())
+    with jax.disable_jit():
+        found = slope(2.0)
+    assert_close(found, slope(2.0), rtol=1e-6)

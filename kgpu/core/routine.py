@@ -21,6 +21,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.placement import everywhere, unsharded
 from kgpu.core.precision import at_once, float64_scope, is_float
 from kgpu.core.threads import spread_if_slow
 
@@ -136,6 +137,15 @@ def _shapes(ports: Tree, change: Callable[[tuple[int, ...]], tuple[int, ...]] = 
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(change(leaf.shape), leaf.dtype), ports)
 
 
+def _varying_alike(leaves: list[Array]) -> list[Array]:
+    """In a `shard_map`, all must vary over the same devices. The transpose of this cast sums over them."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return leaves
+    axes = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    every = frozenset().union(*axes)
+    return [lax.pcast(leaf, tuple(every - own), to="varying") for leaf, own in zip(leaves, axes, strict=True)]
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class _Call:
     """The primitive's parameter: a routine, or a derivative of it that has yet to be run or transposed."""
@@ -151,7 +161,7 @@ class _Call:
 
     def bind(self, ports: Ports) -> Ports:
         leaves, self.inputs = jax.tree.flatten(ports)
-        outputs = _primitive.bind(*leaves, call=self)
+        outputs = _primitive.bind(*_varying_alike(leaves), call=self)
         return self.outputs.unflatten(outputs)
 
     def finish(self, outputs: Ports) -> list[Array]:
@@ -182,18 +192,26 @@ _primitive.multiple_results = True
 
 @_primitive.def_impl
 def _run(*leaves: Array, call: _Call) -> list[Array]:
+    mesh = next((leaf.sharding.mesh for leaf in leaves if jax.typeof(leaf).sharding.mesh.explicit_axes), None)
     with at_once():
-        return jax.device_put(call.run(*leaves))
+        return jax.device_put(call.run(*leaves), mesh and everywhere(mesh))
 
 
 @_primitive.def_abstract_eval
 def _types(*avals: Any, call: _Call) -> list[Any]:
     outputs = call.trace(avals).out_avals if call.like is None else jax.tree.leaves(call.like)
-    return [jax.core.ShapedArray(output.shape, output.dtype) for output in outputs]
+    mesh = next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
+    place: dict[str, Any] = {}
+    if mesh:  # The outputs are whole on each device; in a `shard_map` they vary as the inputs do.
+        place = {"sharding": everywhere(mesh), "manual_axis_type": avals[0].manual_axis_type}
+    return [jax.core.ShapedArray(output.shape, output.dtype, **place) for output in outputs]
 
 
 @functools.partial(mlir.register_lowering, _primitive)
 def _lower(context: Any, *values: Any, call: _Call) -> Any:
+    # Each device of a `shard_map` runs the routine alone, so inside it nothing varies.
+    plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in context.avals_in]
+    context = context.replace(avals_in=plain)
     with float64_scope():
         return mlir.lower_fun(jaxpr_as_fun(call.trace(context.avals_in)))(context, *values)
 
@@ -243,6 +261,7 @@ def _transpose(cotangents: Sequence[Array], *leaves: Any, call: _Call) -> list[A
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Tree:
+    leaves = [unsharded(leaf) for leaf in leaves]
     size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
     places, derivative = call.inputs.unflatten(range(len(leaves))), call.derivative
     batched = [any(axes[at] is not None for at in jax.tree.leaves(port)) for port in places]
