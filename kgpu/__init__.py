@@ -8,8 +8,9 @@ from kgpu.io.libsvm import load_libsvm, save_libsvm
 from kgpu.io.npz import load, save
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
-from kgpu.kernels.custom import Custom, Precomputed, Warped
+from kgpu.kernels.custom import Custom, Warped
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF, Exponential, InverseMultiquadric, Matern
 from kgpu.models.calibrated import Calibrated, CalibratedModel
 from kgpu.models.gda import GDA, GDAModel

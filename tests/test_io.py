@@ -25,7 +25,7 @@ from kgpu.core.sparse import Sparse
 from kgpu.gram.precision import Precision
 from kgpu.io import archive, expansions, kernels, models
 from kgpu.kernels.base import Sample
-from kgpu.kernels.custom import Lookup
+from kgpu.kernels.precomputed import Lookup
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
 from kgpu.models.gda import Rule

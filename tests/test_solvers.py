@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq
-from sklearn.svm import SVR, NuSVC
+from sklearn import svm
 
 import kgpu
 from kgpu.core.precision import float64_scope
 from kgpu.core.pytree import pytree
 from kgpu.core.seal import in_float64
+from kgpu.kernels import precomputed
 from kgpu.models import twins
 from kgpu.solvers import driver
 from kgpu.solvers.problem import DualProblem, Problems
@@ -63,7 +64,7 @@ def test_repeated_rows_give_regression(solver, rows):
         DualProblem(row, target[row] + 0.1 - 0.2 * above, above - 1.0, above + 0.0, np.int32(rows)),
         np.zeros(rows),
     )
-    expected = SVR(gamma=0.3, epsilon=0.1, tol=1e-7).fit(X, target).predict(X)
+    expected = svm.SVR(gamma=0.3, epsilon=0.1, tol=1e-7).fit(X, target).predict(X)
     assert_close(rbf(X, X[row], 0.3) @ b + reports.level, expected, atol=1e-4)
 
 
@@ -76,7 +77,7 @@ def test_two_sums_give_the_nu_classifier(solver, rows):
     )
     b, reports = solve(solver, X, problem, 0.7 * (2.0 * y - 1))
     margin, intercept = (reports.level - reports.last_level) / 2, (reports.level + reports.last_level) / 2
-    expected = NuSVC(nu=0.7, gamma=0.3, tol=1e-7).fit(X, y).decision_function(X)
+    expected = svm.NuSVC(nu=0.7, gamma=0.3, tol=1e-7).fit(X, y).decision_function(X)
     assert_close((rbf(X, X, 0.3) @ b + intercept) / margin, expected, atol=1e-4)
 
 
@@ -112,17 +113,65 @@ def test_the_row_cache_is_emptied_between_problems():
     assert_close(cached.pairwise_decisions(X), plain.pairwise_decisions(X), atol=5e-3)
 
 
-def test_projected_gradient_within_a_small_budget():
-    X, y = blobs(600)
-    model = kgpu.SVC(kgpu.RBF(0.3), solver=kgpu.ProjectedGradient(memory_mb=1)).fit(X, y)
-    assert true_gap(model, rbf(X, X, 0.3), y, 1) <= 2e-3
+def test_projected_gradient_on_working_sets():
+    X, y = blobs(1400, spread=0.3)
+    solver = kgpu.ProjectedGradient()
+    assert true_gap(kgpu.SVC(kgpu.RBF(0.3), 10, solver=solver).fit(X, y), rbf(X, X, 0.3), y, 10) <= 2e-3
+    X[0], y[0] = X[1], 1 - y[1]
+    with pytest.warns(kgpu.ConvergenceWarning, match="not separable"):
+        assert kgpu.SVC(kgpu.RBF(0.3), np.inf, solver=solver).fit(X, y).info.steps < 500_000
 
 
-@pytest.mark.parametrize(
-    "solver", [kgpu.SMO(memory_mb=64), kgpu.ProjectedGradient(memory_mb=64)], ids=["smo", "pg"]
-)
-def test_memory_follows_the_budget(solver):
-    rows, features = 100_000, 200
+@pytest.mark.parametrize("C", [1e-3, 1, 100])
+@pytest.mark.parametrize("scale", [1, [1e-2, 1, 10, 100]])
+def test_a_linear_fit_takes_few_steps_at_any_cost(C, scale):
+    X, y = blobs(1400, spread=2)
+    X, weight = X * scale + 5, np.random.default_rng(0).choice([0, 1, 20], 1400)
+    model, centred = kgpu.SVC(kgpu.Linear(), C).fit(X, y, sample_weight=weight), X - X.mean(axis=0)
+    assert true_gap(model, centred @ centred.T, y, C * weight) <= 2e-3
+    assert model.info.steps < 1000
+
+
+def test_a_linear_fit_that_stops_short_is_feasible_and_can_go_on():
+    X, y = blobs(1400, spread=2)
+    objectives = []
+    for steps in 0, 3, 8:
+        with pytest.warns(kgpu.ConvergenceWarning, match="max_steps"):
+            early = kgpu.SVC(kgpu.Linear(), solver=kgpu.SMO(max_steps=steps)).fit(X, y)
+        assert true_gap(early, X @ X.T, y, 1) > 1e-3
+        objectives.append(early.info.objective)
+    assert objectives == sorted(objectives)
+    assert true_gap(kgpu.SVC(kgpu.Linear()).fit(X, y, init=early), X @ X.T, y, 1) <= 2e-3
+
+
+@pytest.mark.parametrize("name", ["SVR", "NuSVR"])
+def test_linear_regression_on_many_rows(name):
+    X = blobs(1400)[0]
+    target = X @ [1, -2, 0, 0.5] + np.sin(5 * X[:, 0])
+    model = getattr(kgpu, name)(kgpu.Linear(), solver=kgpu.SMO(1e-6)).fit(X, target)
+    expected = getattr(svm, name)(kernel="linear", tol=1e-6).fit(X, target)
+    assert_close(model.predict(X), expected.predict(X), atol=1e-3)
+    assert model.info.steps < 1000
+
+
+@pytest.mark.parametrize("layout", ["shifted", "columns", "asymmetric"])
+def test_a_large_precomputed_matrix_is_read_in_place(layout, monkeypatch):
+    monkeypatch.setattr(precomputed, "MOST_COPIED_ROWS", 1000)
+    X, y = blobs(1400)
+    K = rbf(X, X, 0.3)
+    # Three entries past a cache line, with NaN before and after.
+    memory = np.full(K.size + 16, np.nan)
+    given = memory[3 + -memory.ctypes.data % 64 // 8 :][: K.size].reshape(K.shape)
+    skew = 1e-5 * np.random.default_rng(0).normal(size=K.shape) * (layout == "asymmetric")
+    given[:] = K + skew - skew.T
+    given = given.T if layout == "columns" else given
+    assert true_gap(kgpu.SVC(kgpu.Precomputed(), 100).fit(given, y), K, y, 100) <= 2e-3
+    assert np.shares_memory(precomputed.Lookup.of(given).values, memory)
+    assert (given == (K + skew - skew.T)).all()
+
+
+def test_memory_follows_the_budget():
+    rows, features, solver = 100_000, 200, kgpu.SMO(memory_mb=64)
     X, y = jax.ShapeDtypeStruct((rows, features), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
     fit = jax.jit(lambda X, y: kgpu.SVC(solver=solver).fit(X, y, classes=[0, 1]).decision_function(X))
     assert fit.lower(X, y).compile().memory_analysis().temp_size_in_bytes < 64 * 2**20 + 8 * (
@@ -151,12 +200,12 @@ def test_the_answer_does_not_depend_on_where_the_driver_pauses(monkeypatch):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_ctrl_c_stops_an_endless_fit(classes):
     X, y = blobs(4000, classes=classes, spread=5)
-    kgpu.SVC(kgpu.Linear()).fit(X, y)
+    kgpu.SVC(kgpu.RBF(0.3)).fit(X, y)
     threads = threading.active_count()
     timer = threading.Timer(0.5, _thread.interrupt_main)
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        kgpu.SVC(kgpu.Linear(), C=1e8, solver=kgpu.SMO(max_steps=10**15)).fit(X, y)
+        kgpu.SVC(kgpu.RBF(0.003), C=1e9, solver=kgpu.SMO(max_steps=10**15)).fit(X, y)
     timer.join()
     assert threading.active_count() == threads
 
@@ -200,3 +249,9 @@ def test_repeated_rows_are_merged_and_dealt_out_again(classes, C, monkeypatch):
     if classes == 2:
         assert true_gap(merged, rbf(X, X, 0.5), y, np.where(weight > 0, C, 0) * weight) <= 2e-6
     assert merged.info.steps < plain.info.steps
+
+
+def test_twins_are_dealt_out_within_uneven_bounds():
+    pairs = twins.Twins(np.arange(4), np.array([0, 0, 1, 1]), np.array([0, 2]))
+    dealt = pairs.deal(np.array([[-0.15], [0], [1.0], [0]]), np.full(4, 0.1), np.full(4, 0.9))
+    assert_close(dealt[:, 0], [-0.1, -0.05, 0.9, 0.1], atol=1e-15)

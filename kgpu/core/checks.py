@@ -1,6 +1,8 @@
 """The door: users' numbers and matrices are converted and checked here, once."""
 
 import contextlib
+import functools
+import operator
 import sys
 from typing import Any
 
@@ -59,15 +61,12 @@ class Checks:
                 f"{name} must be one number or one per feature ({features}), but has shape {array.shape}"
             )
         plain = constant(array)
-        xp = namespace(plain)
-        self.require(~xp.isnan(plain), f"{name} must not be NaN")
-        conditions = {
-            sign: sign == "any" or (plain > 0 if sign == "positive" else plain >= 0),
-            "finite": infinite or xp.isfinite(plain),
-        }
-        for quality, condition in conditions.items():
-            if is_traced(condition) or not np.all(condition):
-                self.require(condition, f"{name} must be {quality}, but is {plain}")
+        if is_traced(plain):
+            self.passed = _and_has_qualities(sign, infinite, plain, self.passed)
+            return array
+        for quality, holds in _qualities(sign, infinite, plain).items():
+            if not holds:
+                raise ValueError(f"{name} must {quality}" + f", but is {plain}" * (quality != "not be NaN"))
         return array
 
     def matrix(self, name: str, value: Any, sparse: bool | None = False) -> Any:
@@ -129,6 +128,21 @@ class Checks:
         self.require(plain >= 0, "sample_weight contains negative values")
         self.require((plain > 0).any(), "sample_weight is all zero")
         return weight
+
+
+def _qualities(sign: str, infinite: bool, array: Array) -> dict[str, Array]:
+    xp = namespace(array)
+    return {
+        "not be NaN": ~xp.isnan(array).any(),
+        f"be {sign}": sign == "any" or (array > 0 if sign == "positive" else array >= 0).all(),
+        "be finite": infinite or xp.isfinite(array).all(),
+    }
+
+
+@jax.jit(static_argnums=(0, 1))
+def _and_has_qualities(sign: str, infinite: bool, array: Array, passed: Array) -> Array:
+    """One call, since outside `jit` each operation on a batch takes a tenth of a small fit."""
+    return functools.reduce(operator.and_, _qualities(sign, infinite, array).values(), passed)
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

@@ -12,6 +12,11 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from kgpu.core.arrays import Array, Tree, is_traced, tracers
 
 
+def is_only_batched(tree: Tree) -> bool:
+    """Whether every leaf is known, or a `vmap` over known values. Then no derivative can be asked for."""
+    return all(hasattr(leaf, "batch_dim") and is_only_batched(leaf.val) for leaf in tracers(tree))
+
+
 def is_differentiated(tree: Tree) -> Array:
     """Whether a derivative is being taken with respect to any leaf, even from outside a `jit`."""
     return _is_differentiated(*traced) if (traced := tracers(tree)) else np.False_

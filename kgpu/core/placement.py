@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.lib.stride_tricks import as_strided
 
 from kgpu.core.arrays import Array, Tree, pad_rows, size_class, untraced
 from kgpu.core.devices import choices
@@ -23,6 +24,8 @@ AXIS = "rows"
 FETCHED_ROWS = 4096
 # An array up to this size is sooner passed to each call than placed once.
 PASSED_ENTRIES = 1 << 14
+# XLA's CPU client takes an array without a copy if its address is a multiple of this.
+ALIGNMENT = 64
 
 
 def is_resident(value: Any) -> bool:
@@ -65,6 +68,17 @@ def placed(tree: Tree, mesh: Mesh | None) -> Tree:
     return jax.tree.map(
         lambda leaf: leaf if mesh_of(leaf) else jax.device_put(np.asarray(leaf), everywhere(mesh)), tree
     )
+
+
+def aligned_view(array: np.ndarray) -> tuple[np.ndarray, int]:
+    """`array` flattened, in a form that a CPU device takes without a copy, and where it begins in that.
+
+    The view starts with the array's first cache line. What comes before the array there must be ignored.
+    """
+    flat = np.require(array, requirements=("C", "A")).ravel()
+    first = flat.ctypes.data % ALIGNMENT // flat.itemsize
+    line = as_strided(flat, (first + 1,), (-flat.itemsize,), writeable=False)[first:]
+    return as_strided(line, (first + len(flat),), flat.strides, writeable=False), first
 
 
 def replicated(tree: Tree, mesh: Mesh | None) -> Tree:

@@ -97,6 +97,7 @@ class _Sealed(Routine):
     is_rowwise: bool = False
     like: Ports | None = None
     lockstep: float = 0
+    results: Any = None  # the form of the outputs, once it has run
 
     def run(self, ports: Ports) -> Ports:
         known = self.known_for(ports)
@@ -108,9 +109,12 @@ class _Sealed(Routine):
         return outputs
 
     def known_for(self, ports: Ports) -> Ports:
-        known = [_widen(leaf) for leaf in self.known]
         # Code inside sees only tracers, and XLA does not fold constants at length.
-        return lax.optimization_barrier(known) if is_traced(ports) else known
+        return lax.optimization_barrier(self._widened) if is_traced(ports) else self._widened
+
+    @functools.cached_property
+    def _widened(self) -> Ports:
+        return [_widen(leaf) for leaf in self.known]
 
     def mapped(self, batched: Sequence[bool]) -> Routine:
         return _Lockstep(self, (tuple(batched),)) if self.lockstep else super().mapped(batched)
@@ -185,6 +189,8 @@ def _differentiate(plan: _Plan, known: Ports, ports: Ports) -> Ports:
 
 
 def _widen(leaf: Any) -> Array:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf":  # The usual case, and sooner.
+        return np.asarray(leaf, np.float64 if leaf.dtype.kind == "f" else None).view()
     if is_double(leaf):
         if leaf.is_resident:
             return leaf.joined()

@@ -181,8 +181,8 @@ def _fill(is_symmetric: bool, A: Sparse, B: Sparse, dense: Array, out: Array) ->
         return lax.fori_loop(zero, jnp.asarray(count, np.int32), write_row, dense)
 
     def visit(group: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        first = group * lanes
-        dense = write(first, lanes, write(first - lanes, jnp.minimum(first, lanes), carry[1], False), True)
+        (out, dense), first = carry, group * lanes
+        dense = write(first, lanes, write(first - lanes, jnp.minimum(first, lanes), dense, False), True)
 
         def multiply(row: Array, out: Array) -> Array:
             def add(step: Array, total: Array) -> Array:
@@ -195,6 +195,6 @@ def _fill(is_symmetric: bool, A: Sparse, B: Sparse, dense: Array, out: Array) ->
             return put(out, lax.fori_loop(zero, steps, add, jnp.zeros((1, lanes), out.dtype)), (row, first))
 
         top = first.astype(np.int32) if is_symmetric else zero
-        return lax.fori_loop(top, np.int32(len(A)), multiply, carry[0]), dense
+        return lax.fori_loop(top, np.int32(len(A)), multiply, out), dense
 
     return lax.fori_loop(zero, np.int32(len(B) // lanes), visit, (out, dense))

@@ -1,1 +1,1 @@
-"""The kernel matrix as an operator: the only code that evaluates a kernel on training data."""
+"""The kernel matrix of the training rows, as an operator."""

@@ -7,12 +7,11 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, paste, put, steps_to_cover, take
+from kgpu.core.loops import cut, fused, paste, pick, put, steps_to_cover, take
 from kgpu.gram.operator import Gram
-from kgpu.gram.tiles import Tile, subtract_rows
+from kgpu.gram.store import sum_rows
+from kgpu.gram.tiles import Columns, Tile
 
-# The time to read a cached value, in units of `Gram.cost`.
-READ_COST = 0.6
 NEVER = np.iinfo(np.int32).min
 
 
@@ -74,4 +73,16 @@ class RowCache(NamedTuple):
     ) -> Array:
         """`out` less the rows at the first `count` of `positions`, times `weights` (0 after that)."""
         slots = lax.rem(jnp.maximum(take(self.serial, positions), 0), jnp.maximum(self.capacity, 1))
-        return subtract_rows(out, self.store, self.capacity, tiles, slots, weights, count)
+        vector = Columns(slots, weights.astype(self.store.dtype), count)
+        return fused(_subtract_rows, out, self.store, self.capacity, tiles, vector)
+
+
+def _subtract_rows(out: Array, store: Array, capacity: Array, tiles: Array, vector: Columns) -> Array:
+    height = store.shape[1]
+
+    def update(along: Array, out: Array) -> Array:
+        first = along * capacity
+        total = sum_rows(lambda slot: pick(store, first + slot), vector, height)
+        return paste(out, cut(out, along * height, height) - total, along * height)
+
+    return lax.fori_loop(np.int32(0), tiles, update, out)

@@ -17,7 +17,7 @@ from kgpu.kernels.base import Kernel
 # Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
 # quicker to compile.
 FEW_FEATURES = 16
-# Below this many rows a problem is small. Float32 does not repay its compilation there either.
+# Below this many rows a problem is small: one float64 block, whose program compiles in half the time.
 SMALL = 768
 
 

@@ -21,11 +21,15 @@ FLOAT32_AMPLIFICATION = 1e4
 SURVEY_ROWS = 512
 
 
-class Survey(NamedTuple):
+class Errors(NamedTuple):
     """Entry (i, j) is rounded by about eps * noise[i] * reach[j]."""
 
     noise: Array
     reach: Array
+
+
+class Survey(NamedTuple):
+    errors: Errors
     fastest: Array  # the precision to start in
     careful: Array  # the precision to check in
     narrow: Tree  # float32 features, if the ladder has that rung
@@ -40,13 +44,13 @@ class Survey(NamedTuple):
         delicate = worst > AMPLIFICATION_LIMIT
         careful = jnp.where(delicate, Precision.EXACT, Precision.WIDE).astype(jnp.int32)
         if ladder == (Precision.EXACT,):
-            return cls(reach, reach, careful, careful, None, worst)
+            return cls(Errors(reach, reach), careful, careful, None, worst)
         is_safe = (
             (worst < FLOAT32_AMPLIFICATION) & (largest > FLOAT32_RANGE[0]) & (largest < FLOAT32_RANGE[1])
         )
         fastest = jnp.where(is_safe & (ladder[0] == Precision.NARROW), np.int32(Precision.NARROW), careful)
         noise = reach * jnp.where(delicate, 1, amplification)
-        return cls(noise, reach, fastest, careful, narrow, np.float64(1))
+        return cls(Errors(noise, reach), fastest, careful, narrow, np.float64(1))
 
 
 def look_at(

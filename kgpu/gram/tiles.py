@@ -1,6 +1,5 @@
-"""The pieces that products with the Gram matrix are made in, and products with a matrix that is stored."""
+"""The pieces that products with the Gram matrix are made in."""
 
-import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -11,13 +10,9 @@ from jax import lax
 from kgpu.core.arrays import Array, ceil_div
 from kgpu.core.devices import choices
 from kgpu.core.lockstep import even_width
-from kgpu.core.loops import cut, fused, paste, pick, steps_to_cover, take, to_front
+from kgpu.core.loops import cut, steps_to_cover, take, to_front
 from kgpu.core.sparse import Sparse
 
-# Stored rows added to a sum in one pass over it. More would save little traffic and compile more code.
-UNROLL = 8
-# A stored block up to this size is read whole.
-DENSE_LIMIT = 256
 # The height of a tile is a multiple of this, unless it covers a smaller problem whole.
 TILE_UNIT = 1024
 # The share of a memory budget for one tile, in float64.
@@ -71,39 +66,3 @@ def combine_rows(matrix: Array, vector: Columns, width: int, dtype: Any = None) 
         return total + weights.astype(dtype or part.dtype) @ part.astype(dtype or part.dtype)
 
     return lax.fori_loop(np.int32(0), steps_to_cover(vector.length, width), add, jnp.zeros(matrix.shape[1]))
-
-
-def stored_product(block: Array, vector: Array) -> Array:
-    """`block @ vector` for a symmetric block. On a CPU its cost follows the entries that are not zero."""
-    if len(vector) <= DENSE_LIMIT or choices().stores_whole:
-        return block @ vector
-    columns, one = Columns.of(jnp.arange(len(vector), dtype=jnp.int32), -vector), np.int32(1)
-    return subtract_rows(jnp.zeros_like(vector), block, one, one, *columns)
-
-
-def subtract_rows(
-    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, count: Array
-) -> Array:
-    """`out` less the first `count` rows at `slots`, times `weights`, on the first `tiles` tiles."""
-    passes = steps_to_cover(count, UNROLL)
-    return fused(_subtract_rows, out, store, capacity, tiles, slots, weights.astype(store.dtype), passes)
-
-
-def _subtract_rows(
-    out: Array, store: Array, capacity: Array, tiles: Array, slots: Array, weights: Array, passes: Array
-) -> Array:
-    height = store.shape[1]
-
-    def add(first_slot: Array, index: Array, total: Array) -> Array:
-        for offset in range(UNROLL):
-            at = index * UNROLL + offset
-            total += pick(weights, at) * pick(store, first_slot + pick(slots, at))
-        return total
-
-    def update(along: Array, out: Array) -> Array:
-        total = lax.fori_loop(
-            np.int32(0), passes, functools.partial(add, along * capacity), jnp.zeros(height, store.dtype)
-        )
-        return paste(out, cut(out, along * height, height) - total, along * height)
-
-    return lax.fori_loop(np.int32(0), tiles, update, out)

@@ -15,8 +15,8 @@ from kgpu.io.record import Record, Store
 from kgpu.io.rows import csr, padded
 from kgpu.io.values import write_value
 from kgpu.kernels.base import Kernel, widest
-from kgpu.kernels.custom import Precomputed
 from kgpu.kernels.dot import Linear
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
 from kgpu.models.model import Model

@@ -16,8 +16,9 @@ from kgpu.io.values import NotPlain, read_dtype, write_dtype, write_value
 from kgpu.kernels.algebra import Multiple, Product, Sum
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.coordinate import ANOVA, BSpline, ChiSquared, Fourier, Laplacian, Spline
-from kgpu.kernels.custom import Custom, Precomputed, Warped
+from kgpu.kernels.custom import Custom, Warped
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF, Exponential, InverseMultiquadric, Matern
 
 # Each kind's class, and its fields in the order that the class takes them. `_FIELDS` says what each holds.

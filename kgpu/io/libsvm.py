@@ -21,7 +21,7 @@ from kgpu.models.calibrated import CalibratedModel
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
 from kgpu.models.model import PLAIN, linear_terms
-from kgpu.models.nu import OneClassModel
+from kgpu.models.nu import OneClassModel, one_class_fields
 from kgpu.models.svc_model import SVCModel
 from kgpu.models.svr import SVRModel
 from kgpu.solvers.status import Info, Status
@@ -150,9 +150,7 @@ def _model(contents: Contents, first_feature: int, probability: bool) -> Any:
     if contents.labels is None:
         fields = _fields(contents, PLAIN, first_feature)
         if contents.svm_type == "one_class":
-            return LibsvmOneClassModel(
-                **fields, present=np.ones(2, bool), labels=Labels((-1, 1), np.dtype(int))
-            )
+            return LibsvmOneClassModel(**fields, **one_class_fields())
         return LibsvmSVRModel(**fields, epsilon=np.float64(np.nan))
 
     places, scheme = np.argsort(contents.labels), Scheme.of(len(contents.labels), "ovo")

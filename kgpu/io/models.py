@@ -29,7 +29,7 @@ from kgpu.models.calibrated import CalibratedModel
 from kgpu.models.class_problems import Scheme
 from kgpu.models.gda import GDAModel, Rule
 from kgpu.models.model import PLAIN
-from kgpu.models.nu import OneClassModel
+from kgpu.models.nu import OneClassModel, one_class_fields
 from kgpu.models.pca import PCAModel
 from kgpu.models.perceptron import PerceptronModel
 from kgpu.models.ridge import RidgeModel
@@ -98,8 +98,7 @@ def _read_svc(record: Record, like: Kernel | None, width: int | None = None) -> 
 
 
 def _read_one_class(record: Record, like: Kernel | None, width: int | None = None) -> Fields:
-    own = {"labels": Labels((-1, 1), np.dtype(int)), "present": np.ones(2, bool)}
-    return own | read_expansion(record, like, PLAIN, 1, width)
+    return one_class_fields() | read_expansion(record, like, PLAIN, 1, width)
 
 
 def _write_svr(model: SVRModel, store: Store) -> Fields:

@@ -1,4 +1,4 @@
-"""Kernels from the user's own functions or matrices."""
+"""Kernels from the user's own functions."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,16 +10,11 @@ import numpy as np
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, size_class
 from kgpu.core.checks import Checks
 from kgpu.core.placement import is_resident, to_host
-from kgpu.core.precision import as_result
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.algebra import Wrapper, resolve_part
 from kgpu.kernels.base import Kernel, Rounding, Sample, widest
-
-# How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
-# was computed in low precision.
-ASYMMETRY_LIMIT = 1e-3
 
 
 @pytree
@@ -96,54 +91,3 @@ def _checked_params(fn: Any, params: Any, checks: Checks) -> Tree:
         if isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
             checks.require(~namespace(leaf).isnan(leaf), "params contains NaN")
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, params)
-
-
-@pytree
-class Precomputed(Kernel):
-    """X is the Gram matrix: training by training rows to fit, new by training rows to predict."""
-
-    def resolve(self, sample: Sample) -> Self:
-        raise ValueError("Precomputed cannot be part of another kernel: combine the Gram matrices instead")
-
-    def formula(self, x: Array, z: Array) -> Array:
-        raise TypeError("Precomputed has no formula")
-
-    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
-        """X itself."""
-        return as_result(Checks().matrix("X", X).value)
-
-    def diag(self, X: Any) -> jax.Array:
-        """The diagonal of X."""
-        return as_result(Checks().matrix("X", X).value.diagonal())
-
-
-@pytree
-class Lookup(Kernel):
-    """k(i, j) = matrix[i, j], on row numbers: the form in which solvers see a precomputed kernel."""
-
-    matrix: Array
-
-    def formula(self, x: Array, z: Array) -> Array:
-        def entry(row: Array, column: Array) -> Array:
-            return widest(
-                self.matrix.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            )
-
-        return (entry(x, z) + entry(z, x)) / 2  # The solvers rely on exact symmetry.
-
-
-def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:
-    """Check a learner's kernel against its training data, and fix its defaults."""
-    if not isinstance(kernel, Precomputed):
-        return resolve_part(kernel, sample)
-    K = sample.X
-    if K.shape[0] != K.shape[1]:
-        raise ValueError(f"with Precomputed, X must be a square Gram matrix, but has shape {K.shape}")
-    is_symmetric = in_float64(_is_symmetric, carried(constant(K)))
-    sample.checks.require(is_symmetric, "with Precomputed, X must be a symmetric Gram matrix")
-    return kernel
-
-
-def _is_symmetric(K: Array) -> Array:
-    band = slice(None, None, max(1, len(K) // 256))
-    return abs(K[band] - K[:, band].T).max() <= ASYMMETRY_LIMIT * abs(K[band]).max()

@@ -20,7 +20,7 @@ from kgpu.models.class_problems import Scheme
 from kgpu.models.classifier import Classifier
 from kgpu.models.expansion import map_rows
 from kgpu.models.inputs import Data
-from kgpu.models.learner import Fitted, Learner, Request
+from kgpu.models.learner import Fitted, Learner, Request, Wrapping
 from kgpu.models.model import PLAIN
 from kgpu.models.platt import fit_sigmoids, log_probabilities
 from kgpu.solvers.status import Info, Status, quietly
@@ -35,7 +35,7 @@ class _Folds(NamedTuple):
 
 
 @pytree
-class Calibrated(Learner):
+class Calibrated(Wrapping):
     """A classifier with probabilities: Platt's sigmoids, fitted to out-of-fold decision values.
 
     The model itself is fitted on all rows. One-vs-one probabilities are coupled; others are normalised.
@@ -48,14 +48,6 @@ class Calibrated(Learner):
     cv: Any = static(default=5)
 
     target = "classes"
-
-    @property
-    def kernel(self) -> Any:
-        return getattr(self.learner, "kernel", None)
-
-    @property
-    def core(self) -> Learner:
-        return getattr(self.learner, "core", self.learner)
 
     def fit(
         self,
@@ -136,7 +128,7 @@ class Calibrated(Learner):
             tests = deal_rows(strata, self.cv, 0)
             trains = [1 - count_values(test, rows) for test in tests]
         else:
-            folds = make_folds(self.cv, np.empty((rows, 0)), data.target, strata, None, 0)
+            folds = make_folds(self.cv, np.empty((rows, 0)) if is_traced(X) else X, y, strata, None, 0)
             trains, tests = [fold.weight(np.ones(rows)) for fold in folds], [fold.test for fold in folds]
             if any(len(np.unique(data.target[fold.train])) < 2 for fold in folds):
                 raise ValueError(

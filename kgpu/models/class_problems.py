@@ -12,7 +12,7 @@ from kgpu.core.arrays import Array, count_values, is_traced, namespace, pad_rows
 from kgpu.core.loops import pick, take
 from kgpu.core.pytree import pytree, static
 from kgpu.solvers.problem import DualProblem, Problems
-from kgpu.solvers.start import filled, scaled
+from kgpu.solvers.start import at_cells, filled, scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,5 +218,5 @@ class ClassProblems(Problems):
 
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
         if self.initial is not None:
-            last = take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
+            last = at_cells(self.initial, cells)
         return scaled(problem, last) if self.nu is None else filled(problem, last)

@@ -20,7 +20,7 @@ from kgpu.core.labels import Labels
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.kernels.base import Kernel, root_of_weights
-from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF
 from kgpu.models.classifier import Classifier, without_absent
 from kgpu.models.inputs import Weighed, check_classes

@@ -10,7 +10,7 @@ from kgpu.core.labels import Labels, encode
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, static
 from kgpu.kernels.base import Kernel, Sample
-from kgpu.kernels.custom import resolve_for_fit
+from kgpu.kernels.precomputed import resolve_for_fit
 
 
 class Data(NamedTuple):

@@ -57,6 +57,20 @@ class Learner(abc.ABC):
         return self
 
 
+class Wrapping(Learner):
+    """A learner around another. That is checked only at fit, so it may be anything until then."""
+
+    learner: Any
+
+    @property
+    def kernel(self) -> Any:
+        return getattr(self.learner, "kernel", None)
+
+    @property
+    def core(self) -> Learner:
+        return getattr(self.learner, "core", self.learner)
+
+
 def by_weight(requests: Sequence[Request]) -> list[list[Request]]:
     """The runs of requests that have one weight."""
     return [list(run) for _, run in itertools.groupby(requests, lambda request: id(request.weight))]

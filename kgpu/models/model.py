@@ -14,8 +14,8 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse, carried, entries
 from kgpu.kernels.base import Kernel
-from kgpu.kernels.custom import Precomputed
 from kgpu.kernels.dot import Linear
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
 from kgpu.models.inputs import Weighed

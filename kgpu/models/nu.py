@@ -194,9 +194,11 @@ class _OneClassTask(Task):
         return RowProblems.of(0 * cost[:, 0], 0 * cost, cost, included, initial, self.nu * cost.sum(axis=0))
 
     def model(self, outcome: Outcome) -> "OneClassModel":
-        return OneClassModel(
-            **outcome.fields, present=np.ones(2, bool), labels=Labels((-1, 1), np.dtype(int))
-        )
+        return OneClassModel(**outcome.fields, **one_class_fields())
+
+
+def one_class_fields() -> dict[str, Any]:
+    return {"present": np.ones(2, bool), "labels": Labels((-1, 1), np.dtype(int))}
 
 
 @pytree

@@ -8,7 +8,6 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.checks import Checks
 from kgpu.core.derivatives import without_derivative
-from kgpu.core.loops import take
 from kgpu.core.pytree import pytree
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
@@ -20,6 +19,7 @@ from kgpu.models.task import Outcome, Task
 from kgpu.solvers.driver import Solutions
 from kgpu.solvers.perceptron import Cycling
 from kgpu.solvers.problem import DualProblem
+from kgpu.solvers.start import at_cells
 
 
 @pytree
@@ -84,6 +84,4 @@ class _InOrder(ClassProblems):
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
         if self.initial is None:
             return jnp.zeros(len(cells))
-        return jnp.where(
-            problem.present, take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1)), 0
-        )
+        return jnp.where(problem.present, at_cells(self.initial, cells), 0)

@@ -10,7 +10,7 @@ from kgpu.core.loops import take
 from kgpu.core.pytree import pytree
 from kgpu.models.class_problems import shuffled
 from kgpu.solvers.problem import DualProblem, Problems
-from kgpu.solvers.start import filled, scaled
+from kgpu.solvers.start import at_cells, filled, scaled
 
 
 @pytree
@@ -73,5 +73,5 @@ class RowProblems(Problems):
 
     def start(self, index: Array, problem: DualProblem, cells: Array, last: Array) -> Array:
         if self.initial is not None:
-            last = take(self.initial.ravel(), jnp.minimum(cells, self.initial.size - 1))
+            last = at_cells(self.initial, cells)
         return scaled(problem, last) if self.total is None else filled(problem, last)

@@ -14,8 +14,8 @@ from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel
-from kgpu.kernels.custom import Precomputed
-from kgpu.models.learner import Fitted, Learner, Request, by_weight
+from kgpu.kernels.precomputed import Precomputed
+from kgpu.models.learner import Fitted, Request, Wrapping, by_weight
 
 # The methods of a model whose first argument is X.
 _TAKE_ROWS = frozenset(
@@ -48,7 +48,7 @@ def _apply(X: Array, by: Any) -> Double:
 
 
 @pytree
-class Scaled(Learner):
+class Scaled(Wrapping):
     """A learner that scales each feature before it fits.
 
     Attributes:
@@ -95,14 +95,6 @@ class Scaled(Learner):
     @property
     def target(self) -> str | None:
         return self.learner.target
-
-    @property
-    def core(self) -> Learner:
-        return getattr(self.learner, "core", self.learner)
-
-    @property
-    def kernel(self) -> Any:
-        return getattr(self.learner, "kernel", None)
 
 
 def _learn(interval: tuple[float, float] | None, X: Array, weight: Array) -> Scaling:

@@ -32,6 +32,9 @@ from kgpu.gram.precision import (
 )
 from kgpu.kernels.base import ANCHORS, Kernel
 
+# With more than so many groups, a tile has so many points: each group wastes half a tile on average.
+NARROW_TILES = ((128, 8), (32, 32))
+
 
 class Slab(NamedTuple):
     """Tiles of points in a buffer of fixed size, so that their number never calls for a new program."""
@@ -42,9 +45,14 @@ class Slab(NamedTuple):
     tiles: Array
 
 
+class _Attempt(NamedTuple):
+    precision: Array  # for the next; negative if none is needed
+    sums: Array
+
+
 def tile_width(groups: int) -> int:
-    """Points in a tile. Each tile holds points of one group, so a group wastes half a tile on average."""
-    return choices().points if groups <= 32 else 32 if groups <= 128 else 8
+    """Points in a tile. Each tile holds points of one group."""
+    return next((width for most, width in NARROW_TILES if groups > most), choices().points)
 
 
 def lay_out(coef: Array, group: Array, groups: int, dormant: Array) -> tuple[Array, Array, Array, Array]:
@@ -129,8 +137,8 @@ def kernel_sums(
         return at(ladder[0])
 
     # New rows may overflow float32 where the training rows did not: then go round once more.
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        sums = on_ladder(ladder, carry[0], at)
-        return jnp.where(jnp.isfinite(sums.sum()) | (carry[0] >= careful), -1, careful), sums
+    def attempt(last: _Attempt) -> _Attempt:
+        sums = on_ladder(ladder, last.precision, at)
+        return _Attempt(jnp.where(jnp.isfinite(sums.sum()) | (last.precision >= careful), -1, careful), sums)
 
-    return lax.while_loop(lambda carry: carry[0] >= 0, attempt, (precision, zeros))[1]
+    return lax.while_loop(lambda last: last.precision >= 0, attempt, _Attempt(precision, zeros)).sums

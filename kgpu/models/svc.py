@@ -13,7 +13,7 @@ from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.class_problems import ClassProblems, Scheme
 from kgpu.models.inputs import Weighed, check_classes
-from kgpu.models.svc_model import SVCModel
+from kgpu.models.svc_model import SVCModel, class_scores
 from kgpu.models.svm import DualLearner, checked_solver
 from kgpu.models.task import Outcome, Task
 from kgpu.solvers.method import Solver
@@ -105,6 +105,9 @@ class _Task(Task):
         return ClassProblems.of(
             self.scheme, self.data.target, self.cost, included, initial, sums, self.variables
         )
+
+    def decisions(self, values: Array) -> Array:
+        return class_scores(values, self.scheme, self.present)
 
     def model(self, outcome: Outcome) -> SVCModel:
         return SVCModel(

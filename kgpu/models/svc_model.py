@@ -63,16 +63,6 @@ class SVCModel(DualClassifier):
             raise ValueError('pairwise_decisions needs multiclass="ovo"')
         return self._evaluate(X, unchanged)
 
-    def sklearn_decisions(self, X: Any) -> jax.Array:
-        """`decision_function`, but a pair's exact zero is a vote for its first class, as in scikit-learn."""
-        if not self.scheme.pairwise:
-            return self.decision_function(X)
-        return self._evaluate(X, _scores_favouring_first, self.scheme, self.present)
-
-
-def _scores_favouring_first(decisions: Array, scheme: Scheme, present: Array) -> Array:
-    return class_scores(decisions + (decisions == 0) * np.finfo(np.float64).tiny, scheme, present)
-
 
 def _by_problem(sums: Array, scheme: Scheme) -> Array:
     return scheme.by_problem(sums)

@@ -6,19 +6,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows
-from kgpu.core.derivatives import is_differentiated
+from kgpu.core.derivatives import is_differentiated, is_only_batched
 from kgpu.core.placement import fetch
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
 from kgpu.gram.precision import SMALL, Precision, if_known
-from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion
 from kgpu.models.inputs import Weighed
 from kgpu.models.learner import Fitted
 from kgpu.models.model import model_fields, origin_for, points_of
-from kgpu.models.svc_model import class_scores
 from kgpu.models.twins import Twins
 from kgpu.solvers.derivative import differentiable
 from kgpu.solvers.driver import Family, Solutions, solve
@@ -59,6 +58,11 @@ class Task(abc.ABC):
         """The most that each row's coefficients may be in size. It is in proportion to the weight."""
         return self.data.weight
 
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """The same for a coefficient that is negative, and for one that is positive."""
+        return self.cost, self.cost
+
     @abc.abstractmethod
     def problems(self, initial: Array, included: Array) -> Problems:
         """The dual problems on the `included` rows. `initial` is a warm start's coefficients, or None."""
@@ -66,6 +70,10 @@ class Task(abc.ABC):
     def finish(self, solutions: Solutions) -> Solutions:
         """From the solver's table and levels to the model's coefficients and intercepts."""
         return solutions
+
+    def decisions(self, values: Array) -> Array:
+        """From a column of values for each problem to what the model's `decision_function` would give."""
+        return values[:, 0]
 
     @abc.abstractmethod
     def model(self, outcome: "Outcome") -> Any: ...
@@ -133,20 +141,24 @@ class Outcome:
             self.fields["expansion"] = replace(self.fields["expansion"], kernel=None, points=None)
         self.decisions = None
         if products is not None and not scheme.pairwise:
-            self.decisions = class_scores(
-                products[:rows] + reports.level, scheme, getattr(task, "present", None)
-            )
+            self.decisions = task.decisions(products[:rows] + reports.level)
 
 
 def fit_task(task: Task, warm: tuple[Array, Double] | None, progress: bool | None) -> Any:
     """The model for `task`. `warm` is the support and coefficients of one to start from."""
     if not is_traced(task, warm):
         return in_float64(fit_known, task, warm, progress).model
-    solutions = in_float64(
-        _solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=task.solver.budget
-    )
-    careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
-    model = in_float64(_finish, task, solutions, is_differentiated(task.weights), careful, default_float())
+    budget = task.solver.budget
+    if is_only_batched((task, warm)):  # One crossing of the border, which costs as much as a small fit.
+        model = in_float64(_solve_and_finish, task, warm, progress, default_float(), lockstep=budget)
+    else:
+        solutions = in_float64(
+            _solve, *constant((task, warm)), is_differentiated(task), progress, lockstep=budget
+        )
+        careful = None if is_traced(solutions) else if_known(Report(*solutions.reports.value).careful)
+        model = in_float64(
+            _finish, task, solutions, is_differentiated(task.weights), careful, default_float()
+        )
     points = points_of(task.data.kernel, task.data.X)
     points = Double(points) if isinstance(points, np.ndarray) else points
     return replace(model, expansion=replace(model.expansion, kernel=task.data.kernel, points=points))
@@ -180,7 +192,14 @@ def _solutions(
         initial = None if initial is None else twins.merge(initial)
     problems = merged.problems(initial, merged.data.weight > 0)
     solutions = solve(task.solver, Family(data.kernel, task.training, problems), task.valid, tight, progress)
-    return solutions._replace(table=twins.deal(solutions.table, task.cost)) if twins else solutions
+    return solutions._replace(table=twins.deal(solutions.table, *task.bounds)) if twins else solutions
+
+
+def _solve_and_finish(
+    task: Task, warm: tuple[Array, Array] | None, progress: bool | None, dtype: np.dtype
+) -> Any:
+    solutions = _solutions(task, warm, np.False_, progress)._replace(products=None)
+    return task.model(Outcome(task, solutions, dtype, np.zeros(len(task.data.weight), bool)))
 
 
 def _solve(*args: Any) -> Solutions:

@@ -51,9 +51,10 @@ class Twins(NamedTuple):
         merged[self.rows[self.first]] = np.add.reduceat(values[self.rows], self.first)
         return merged
 
-    def deal(self, table: np.ndarray, cost: np.ndarray) -> np.ndarray:
-        """Undo `merge` for coefficients whose size is at most `cost`. Twins fill up one after another."""
-        totals, cost = table[self.rows[self.first]][self.sets], cost[self.rows, None]
+    def deal(self, table: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray:
+        """Undo `merge` for coefficients from -`below` to `above`. Twins fill up one after another."""
+        totals = table[self.rows[self.first]][self.sets]
+        cost = np.where(totals < 0, below[self.rows, None], above[self.rows, None])
         cost = np.where(np.isinf(cost) | (cost == 0), np.abs(totals).max(axis=1, keepdims=True) + 1, cost)
         room = np.add.reduceat(cost, self.first)[self.sets]
         # In shares of a set's room, so that no set's rounding swamps another's.

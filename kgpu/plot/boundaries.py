@@ -8,7 +8,7 @@ from matplotlib.colors import Normalize
 from matplotlib.patches import Patch
 
 from kgpu.core.checks import Checks, as_floats, check_integer, column_names
-from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.classifier import Classifier
 from kgpu.models.nu import OneClassModel
 from kgpu.models.regressor import Regressor

@@ -13,7 +13,7 @@ from kgpu.core.progress import Progress
 from kgpu.selection.names import with_params
 from kgpu.selection.shares import on_mesh
 from kgpu.selection.study import Study
-from kgpu.selection.trials import Trials
+from kgpu.selection.trials import Results, Trials
 from kgpu.solvers.status import Info, Status
 
 # Mean scores this close, relatively, are the same sum in another order.
@@ -119,8 +119,7 @@ def sweep(
         if mesh is None:
             trials.run(bar.update)
         table = trials.table() if mesh is None else on_mesh(study, learners, mesh, bar)
-        (codes, gaps, steps, counts), scores = np.moveaxis(table[..., :4], -1, 0), table[..., 4:]
-        status, support = codes.astype(np.int32), counts.astype(int)
+        status, gaps, steps, support, scores = Results.of(table)
         best = _choose(scores[..., 0].mean(axis=1), status.max(axis=1), support.mean(axis=1))
         model = trials.refit(best, X)
     worst = best, status[best].argmax()

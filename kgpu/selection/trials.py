@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from kgpu.core.precision import default_float, is_float, on_host
 from kgpu.core.pytree import fingerprint
 from kgpu.core.threads import spread
 from kgpu.models.expansion import KernelOverflow
-from kgpu.models.learner import Fitted, Request
+from kgpu.models.learner import Fitted, Request, Wrapping
 from kgpu.selection.names import get, matches, put
 from kgpu.selection.study import Study, decisions_of
 from kgpu.solvers.status import Info, Status
@@ -30,6 +30,22 @@ class Trial(NamedTuple):
     info: Info
     support: int
     decisions: np.ndarray | None
+
+
+class Results(NamedTuple):
+    """Each has shape (candidates, folds), and the scores a further axis for the metrics."""
+
+    status: np.ndarray
+    gap: np.ndarray
+    steps: np.ndarray
+    support: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, table: np.ndarray) -> Self:
+        """From `Trials.table`."""
+        status, gap, steps, support, *scores = np.moveaxis(table, -1, 0)
+        return cls(status.astype(np.int32), gap, steps.astype(int), support.astype(int), np.stack(scores, -1))
 
 
 class Trials:
@@ -69,13 +85,14 @@ class Trials:
         spread(finish, len(self._candidates), self._threads)
 
     def table(self) -> np.ndarray:
-        """Shape (candidates, folds, numbers): the status, gap, steps and support, and then the scores."""
+        """The `Results` as one array, which devices can exchange."""
         rows = [
             [trial.info.code, trial.info.gap, trial.info.steps, trial.support, *trial.scores]
             for trials in self.results
             for trial in trials
         ]
-        return np.reshape(rows, (len(self.results), len(self._study.folds), 4 + len(self._study.metrics)))
+        numbers = len(Results._fields) - 1 + len(self._study.metrics)
+        return np.reshape(rows, (len(self.results), len(self._study.folds), numbers))
 
     def refit(self, at: int, X: Any) -> Any:
         """A candidate's model of all rows, made by the programs that the folds have compiled."""
@@ -149,7 +166,7 @@ def _shape_if_float(leaf: Any) -> Any:
 
 
 def _depth(learner: Any) -> int:
-    return 0 if learner is learner.core else 1 + _depth(learner.learner)
+    return 1 + _depth(learner.learner) if isinstance(learner, Wrapping) else 0
 
 
 def _hasty(learner: Any, rows: int) -> Any:

@@ -18,7 +18,7 @@ from kgpu.core.labels import Labels
 from kgpu.core.precision import float64_scope, on_host
 from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel
-from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.sklearn import inputs
 from kgpu.solvers.status import Info, quietly
 

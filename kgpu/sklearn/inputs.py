@@ -12,8 +12,8 @@ from scipy import sparse
 from kgpu.core.checks import Checks, as_floats
 from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel, Sample
-from kgpu.kernels.custom import Precomputed
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF
 
 NO_WEIGHT = "sample_weight is all zero"

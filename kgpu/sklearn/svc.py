@@ -1,5 +1,6 @@
 """The support vector classifiers."""
 
+import functools
 import inspect
 import warnings
 from typing import Any
@@ -15,6 +16,7 @@ from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel
 from kgpu.models import nu, svc
 from kgpu.models.calibrated import Calibrated, CalibratedModel
+from kgpu.models.svc_model import class_scores
 from kgpu.models.svm import DualLearner
 from kgpu.sklearn.base import KernelClassifier, Training
 from kgpu.sklearn.inputs import INFEASIBLE, NO_WEIGHT, ONE_CLASS, WORDING
@@ -88,14 +90,18 @@ class _Classifier(SupportVectorMachine, KernelClassifier):
         """Shape (rows,) for two classes. Otherwise a column for each class ("ovr") or each pair ("ovo")."""
         model = self._fitted_model()
         by_pair = self.decision_function_shape == "ovo" and len(self.classes_) > 2
-        return self._evaluate(model.pairwise_decisions if by_pair else model.sklearn_decisions, X)
+        return self._evaluate(
+            model.pairwise_decisions if by_pair else functools.partial(_decisions, model), X
+        )
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with most votes. A tie goes to the first, or with `break_ties` to the surest."""
         model = self._fitted_model()
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        scores = self._evaluate(model.sklearn_decisions if self.break_ties else model.decision_function, X)
+        scores = self._evaluate(
+            functools.partial(_decisions, model) if self.break_ties else model.decision_function, X
+        )
         if scores.ndim == 1:  # LIBSVM gives an exact zero to the second class.
             return self.classes_[(scores >= 0).astype(np.intp)]
         return self.classes_[(scores if self.break_ties else scores.round()).argmax(axis=1)]
@@ -145,3 +151,14 @@ class NuSVC(_Classifier, svm.NuSVC):
 
     def _learner(self, kernel: Kernel, solver: Solver) -> DualLearner:
         return nu.NuSVC(kernel, self.nu, solver=solver)
+
+
+def _decisions(model: Any, X: Any) -> Any:
+    """`decision_function`, but a pair's exact zero is a vote for its first class, as in scikit-learn."""
+    if not model.scheme.pairwise:
+        return model.decision_function(X)
+    return model._evaluate(X, _scores_favouring_first, model.scheme, model.present)
+
+
+def _scores_favouring_first(decisions: np.ndarray, scheme: Any, present: np.ndarray) -> np.ndarray:
+    return class_scores(decisions + (decisions == 0) * np.finfo(np.float64).tiny, scheme, present)

@@ -13,8 +13,6 @@ from kgpu.solvers.problem import DualProblem
 
 # A round ends when its block's gap has fallen to this fraction: more steps would chase a stale gradient.
 ROUND_REDUCTION = 0.1
-# ... or after this many pair steps per variable of the working set.
-ROUND_STEPS = 8
 # A taller tile is folded down to this many lanes: on a GPU, `top_k` sorts them all.
 MOST_LANES = 4096
 

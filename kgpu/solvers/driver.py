@@ -70,7 +70,7 @@ def solve(solver: Solver, family: Family, valid: Array, tight: Array, progress: 
     job = Job(_ready(job.gram, is_stored), job.problems, limits)
     run = advance(
         plan, job, blank_run(plan, job), highest(jnp.where(valid, count, 0).astype(np.int32)), np.inf
-    )[0]
+    ).run
     return _solutions(family.problems, run.table, run.reports)
 
 

@@ -46,6 +46,16 @@ class _Search(NamedTuple):
     iterations: Array
 
 
+class _Try(NamedTuple):
+    factor: Factor
+    tries: Array
+
+
+class _Guess(NamedTuple):
+    vector: Array
+    image: Array  # the matrix times it
+
+
 class FreeSystem(NamedTuple):
     """Its vectors are in its own order, with the free variables first."""
 
@@ -124,19 +134,19 @@ class FreeSystem(NamedTuple):
         diagonal = jnp.abs(jnp.diagonal(self._tile(gram, np.int32(0), np.int32(0), min(width, 32))))
         ridge = RIDGE * diagonal.mean() + RIDGE_ROUNDINGS * np.finfo(np.float64).eps * noise * reach + 1e-300
 
-        def attempt(carry: tuple[Factor, Array]) -> tuple[Factor, Array]:
+        def attempt(last: _Try) -> _Try:
             def tile(i: Array, j: Array) -> Array:
                 extra = jnp.where(
-                    cut(self.is_unknown, i * width, width), ridge * RETRY_GROWTH ** carry[1], ridge / RIDGE
+                    cut(self.is_unknown, i * width, width), ridge * RETRY_GROWTH**last.tries, ridge / RIDGE
                 )
                 return self._tile(gram, i, j, width) + jnp.diag(extra) * (i == j)
 
-            return carry[0].of(tile), carry[1] + 1
+            return _Try(last.factor.of(tile), last.tries + 1)
 
-        def is_due(carry: tuple[Factor, Array]) -> Array:
-            return (carry[1] == 0) | ((carry[1] < TRIES) & jnp.isnan(carry[0].last_pivots.sum()))
+        def is_due(last: _Try) -> Array:
+            return (last.tries == 0) | ((last.tries < TRIES) & jnp.isnan(last.factor.last_pivots.sum()))
 
-        return lax.while_loop(is_due, attempt, (empty, np.int32(0)))[0], ridge
+        return lax.while_loop(is_due, attempt, _Try(empty, np.int32(0))).factor, ridge
 
     def _conjugate_gradients(self, gram: Gram, right: Array, budget: float) -> Array:
         factor, ridge = self._factor(gram, budget)
@@ -144,17 +154,19 @@ class FreeSystem(NamedTuple):
         sweeps = jnp.where(self.count > factor.count * factor.width, 3, 1)
         scale, zeros = jnp.abs(right).max() + 1e-300, jnp.zeros_like(right)
 
-        def precondition(residual: Array) -> tuple[Array, Array]:
-            """Block Gauss-Seidel: the factored variables, the rest, and the first again. Also the image."""
+        def precondition(residual: Array) -> _Guess:
+            """Block Gauss-Seidel: the factored variables, the rest, and the first again."""
 
-            def sweep(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                used, rest = self.is_unknown & (is_factored == (turn != 1)), residual - carry[1]
+            def sweep(turn: Array, guess: _Guess) -> _Guess:
+                used, rest = self.is_unknown & (is_factored == (turn != 1)), residual - guess.image
                 change = jnp.where(
                     used, jnp.where(is_factored, factor.solve(rest), rest / factor.last_pivots.mean()), 0
                 )
-                return carry[0] + change, carry[1] + self._multiply(gram, change, used) + ridge * change
+                return _Guess(
+                    guess.vector + change, guess.image + self._multiply(gram, change, used) + ridge * change
+                )
 
-            return lax.fori_loop(0, sweeps, sweep, (zeros, zeros))
+            return lax.fori_loop(0, sweeps, sweep, _Guess(zeros, zeros))
 
         def iterate(search: _Search) -> _Search:
             guess, image = precondition(search.residual)

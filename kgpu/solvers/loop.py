@@ -64,20 +64,25 @@ class Run(NamedTuple):
     reports: Array  # a row per problem
 
 
+class Stretch(NamedTuple):
+    run: Run
+    allowance: Array  # what is left of it
+
+
 _STACKED = Run(None, None, 0, 0, 0, 0)
 
 
 @program(static_argnums=0, donate_argnums=2)
-def advance(plan: Plan, job: Job, run: Run, stop: Array, allowance: Array) -> tuple[Run, Array]:
-    """Work on the problems before `stop` until `allowance` is spent. Also return what is left of it."""
+def advance(plan: Plan, job: Job, run: Run, stop: Array, allowance: Array) -> Stretch:
+    """Work on the problems before `stop` until `allowance` is spent."""
 
-    def alone(job: Job, run: Run) -> tuple[Run, Array]:
+    def alone(job: Job, run: Run) -> Stretch:
         visit = functools.partial(_visit, plan, job._replace(gram=job.gram.surveyed()), stop)
         return lax.while_loop(
-            lambda carry: (carry[0].index < stop) & (carry[1] >= 0), visit, (run, allowance)
+            lambda at: (at.run.index < stop) & (at.allowance >= 0), visit, Stretch(run, allowance)
         )
 
-    end = (jax.vmap(alone, (0, _STACKED), (_STACKED, None)) if plan.stack else alone)(job, run)
+    end = (jax.vmap(alone, (0, _STACKED), Stretch(_STACKED, None)) if plan.stack else alone)(job, run)
     # A weakly typed result would compile the program again when it is passed back in.
     return replicated(
         jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), end), job.gram.mesh
@@ -96,21 +101,22 @@ class _Turn(NamedTuple):
     allowance: Array
 
 
-def _visit(plan: Plan, job: Job, stop: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-    run, allowance = carry
+def _visit(plan: Plan, job: Job, stop: Array, stretch: Stretch) -> Stretch:
+    run, allowance = stretch
     attend, index = functools.partial(_attend, plan.method, job, run.is_begun, allowance), run.index
     if plan.lanes > 1:  # Spare lanes repeat the last problem.
         index = jnp.minimum(index + jnp.arange(plan.lanes, dtype=jnp.int32), stop - 1)
         attend = jax.vmap(attend, out_axes=_Turn(0, 0, 0, 0, 0, None, None))
     turn = attend(index, run.state, run.workspace)
-    return Run(
+    run = Run(
         index=jnp.where(turn.is_running, run.index, jnp.minimum(run.index + plan.lanes, stop)),
         is_begun=turn.is_running,
         state=turn.state,
         workspace=turn.workspace,
         table=put(run.table, turn.cells, turn.values),
         reports=put(run.reports, index, turn.report),
-    ), turn.allowance
+    )
+    return Stretch(run, turn.allowance)
 
 
 def _keeps_workspace(method: Method, problems: Problems) -> bool:

@@ -110,7 +110,7 @@ class Perceptron(Method):
             Status.CONVERGED,
         )
         status = jnp.where(
-            jnp.isfinite((gradient + gram.errors(problem.rows)[1]).sum()), status, Status.OVERFLOW
+            jnp.isfinite((gradient + gram.errors(problem.rows).reach).sum()), status, Status.OVERFLOW
         )
         verdict = Verdict(
             status.astype(jnp.int32), wrong.sum().astype(jnp.float64), limits.tol, np.float64(np.inf)

@@ -14,6 +14,7 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.loops import take
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.gram.survey import Errors
 from kgpu.solvers.status import LEAST_MARGIN, Status
 
 # The true error of a gradient is taken to be below this many times its estimate.
@@ -250,12 +251,12 @@ def judge(
     problem: DualProblem,
     coef: Array,
     gradient: Array,
-    errors: tuple[Array, Array],
+    errors: Errors,
     squared_radius: Array,
     steps: Array,
     limits: Limits,
 ) -> Verdict:
-    """The stopping rule of every solver. `errors` is `Gram.errors` of the problem's rows."""
+    """The stopping rule of every solver. `errors` are those of the problem's rows."""
     noise, reach = errors
     gap = problem.extremes(coef, gradient).gap
     terms = [

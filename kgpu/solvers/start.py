@@ -3,10 +3,16 @@
 import jax.numpy as jnp
 
 from kgpu.core.arrays import Array
+from kgpu.core.loops import take
 from kgpu.solvers.problem import SNAP, DualProblem
 
 # A warm start is scaled up to a larger C if this share of its support vectors was at the old one.
 BOUND_SHARE = 0.25
+
+
+def at_cells(table: Array, cells: Array) -> Array:
+    """A table's coefficients in a problem's order. Padding gets the last."""
+    return take(table.ravel(), jnp.minimum(cells, table.size - 1))
 
 
 def _within_bounds(problem: DualProblem, last: Array) -> tuple[Array, Array, Array]:

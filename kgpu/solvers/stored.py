@@ -1,4 +1,4 @@
-"""SMO on a Gram matrix that is stored in float64, for a chain of problems that share it.
+"""Working sets on a Gram matrix in memory: the user's own, or one stored for a chain of problems.
 
 With every row at hand there is nothing to shrink, cache or doubt, so the program is small.
 """
@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, paste, put, steps_to_cover, take, to_front
-from kgpu.gram.cache import READ_COST
+from kgpu.core.loops import cut, put, steps_to_cover, take, to_front
 from kgpu.gram.operator import Gram
-from kgpu.gram.tiles import Columns, subtract_rows
-from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
+from kgpu.gram.store import READ_COST, Store, row_of
+from kgpu.gram.tiles import Columns
+from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
-from kgpu.solvers.pairs import Scattered, pair_steps, row_of, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
+from kgpu.solvers.stepper import Stepper
 
 # Variables in the working set. Gathering their block costs the square of it, and a round a fixed sum more.
 BLOCK = 128
@@ -47,20 +47,31 @@ class State(NamedTuple):
     squared_radius: Array
 
 
+class _Burst(NamedTuple):
+    state: State
+    left: Array  # rounds
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored(Method):
     size: int
+    stepper: Stepper
+    is_given: bool = False
 
     def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
-        """Row i of the matrix has its piece for tile t at `store[t * size + i]`."""
+        if self.is_given:
+            return None
         chunks = steps_to_cover(problem.count, WIDTH)
 
         def add(index: Array, store: Array) -> Array:
             tile, first = lax.div(index, chunks), lax.rem(index, chunks) * WIDTH
             rows, columns = cut(problem.rows, first, WIDTH), cut(problem.rows, tile * HEIGHT, HEIGHT)
-            return paste(store, gram.block(rows, gram.careful, columns), tile * self.size + first)
+            values = gram.block(rows, gram.careful, columns)
+            return lax.dynamic_update_slice(
+                store, values, (first, tile * HEIGHT), allow_negative_indices=False
+            )
 
-        store = jnp.zeros((self.size**2 // HEIGHT, HEIGHT)) if old is None else old
+        store = jnp.zeros((self.size, self.size)) if old is None else old
         return lax.fori_loop(np.int32(0), chunks * steps_to_cover(problem.count, HEIGHT), add, store)
 
     def init(
@@ -90,24 +101,25 @@ class Stored(Method):
 
     def step(self, gram: Gram, problem: DualProblem, workspace: Array, limits: Limits, state: State) -> State:
         tiles = steps_to_cover(problem.count, HEIGHT)
+        store = gram.given(problem.rows) if self.is_given else Store(workspace.ravel(), 0, self.size)
 
         def settle(gradient: Array, change: Columns) -> Array:
-            return subtract_rows(gradient, workspace, np.int32(self.size), tiles, *change)
+            # Past the problem's end, the store has what an earlier problem left.
+            return gradient - jnp.where(jnp.arange(self.size) < problem.count, store.product(change), 0)
 
-        def take_round(carry: tuple[State, Array]) -> tuple[State, Array]:
-            state, left = carry
+        def take_round(burst: _Burst) -> _Burst:
+            state, left = burst
             gap, chosen = choose(problem, state.coef, state.gradient, tiles, HEIGHT, state.kept)
             before, gradient = take((state.coef, state.gradient), chosen)
             part = problem.subset(chosen).frozen(idle_slots(chosen, spare=problem.sums == 0), before)
-            if gram.cost < READING_COST:
-                block = gram.block(part.rows, gram.careful)
-            else:
-                tile, place = lax.div(chosen, np.int32(HEIGHT)), lax.rem(chosen, np.int32(HEIGHT))
-                block = Scattered(workspace.ravel(), chosen * HEIGHT, tile * (self.size * HEIGHT) + place)
+            is_read = self.is_given or gram.cost >= READING_COST
+            block = store.block(chosen) if is_read else gram.block(part.rows, gram.careful)
             limit = jnp.where(
-                gap > verdict.aim, jnp.minimum(ROUND_STEPS * BLOCK, limits.max_steps - state.steps), 0
+                gap > verdict.aim,
+                jnp.minimum(self.stepper.round_steps(BLOCK), limits.max_steps - state.steps),
+                0,
             )
-            after, steps = pair_steps(
+            after, steps, _ = self.stepper(
                 block,
                 part,
                 before,
@@ -126,13 +138,13 @@ class Stored(Method):
                     Columns(take(chosen, moved_first), take(after - before, moved_first), count),
                 ),
                 steps=state.steps + steps,
-                work=state.work + step_cost(BLOCK) * steps + (READ_COST * HEIGHT) * count * tiles,
+                work=state.work + self.stepper.cost(BLOCK) * steps + READ_COST * store.side * count,
                 kept=take(chosen, free_first[: BLOCK // 2]),
                 squared_radius=jnp.maximum(
                     state.squared_radius, squared_radius(block.diagonal(), row_of(block, np.int32(0)))
                 ),
             )
-            return state, jnp.where(steps > 0, left - 1, 0)
+            return _Burst(state, jnp.where(steps > 0, left - 1, 0))
 
         is_stale = HEADROOM * np.finfo(np.float64).eps * state.verdict.rounding > state.verdict.target
         change = Columns.of(
@@ -141,6 +153,8 @@ class Stored(Method):
         gradient = settle(jnp.where(is_stale, problem.linear, state.gradient), change)
         errors = gram.errors(problem.rows)
         verdict = judge(problem, state.coef, gradient, errors, state.squared_radius, state.steps, limits)
-        start = state._replace(gradient=gradient, verdict=verdict), jnp.where(verdict.running, BURST, 0)
-        state = lax.while_loop(lambda carry: carry[1] > 0, take_round, start)[0]
+        start = _Burst(
+            state._replace(gradient=gradient, verdict=verdict), jnp.where(verdict.running, BURST, 0)
+        )
+        state = lax.while_loop(lambda burst: burst.left > 0, take_round, start).state
         return state._replace(settled=state.coef)

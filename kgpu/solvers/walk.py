@@ -9,13 +9,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.solvers.problem import DualProblem
-
-# The least curvature of a step, relative to the diagonal entries. It is what duplicate rows and
-# indefinite kernels get, so their steps are long but finite.
-LEAST_CURVATURE = 1e-15
-# The longest step, in the same units. Without bounds, an indefinite kernel would otherwise overflow
-# before the problem is seen to be unbounded.
-LONGEST_STEP = 1e20
+from kgpu.solvers.stepper import LEAST_CURVATURE, LONGEST_STEP, TINY
 
 
 class Access(NamedTuple):
@@ -34,6 +28,12 @@ class Walk(NamedTuple):
     steps: Array
 
 
+class _Look(NamedTuple):
+    at: Walk
+    goes_on: Array
+    group: Array  # the one that is further from its optimum
+
+
 def walk(
     access: Access,
     diagonal: Array,
@@ -44,23 +44,22 @@ def walk(
     limit: Array,
 ) -> Walk:
     """Bursts of steps. It holds only vectors and scalars, so that a Pallas kernel can run it too."""
-    longest = LONGEST_STEP / (jnp.abs(diagonal).max() + 1e-200)
+    longest = LONGEST_STEP / (jnp.abs(diagonal).max() + TINY)
 
-    def look(at: Walk) -> tuple[Walk, Array, Array]:
-        """Whether to go on, and which group is further from its optimum."""
+    def look(at: Walk) -> _Look:
         strongest = [pull.max() for pull in problem.each_pull(at.coef, at.gradient)]
         half = len(strongest) // 2
         first, last = strongest[0] + strongest[half], strongest[half - 1] + strongest[-1]
-        return at, (jnp.maximum(first, last) > target) & (at.steps < limit), last > first
+        return _Look(at, (jnp.maximum(first, last) > target) & (at.steps < limit), last > first)
 
-    def burst(carry: tuple[Walk, Array, Array]) -> tuple[Walk, Array, Array]:
-        is_open = problem.group == carry[2] if problem.sums == 2 else None
+    def burst(last: _Look) -> _Look:
+        is_open = problem.group == last.group if problem.sums == 2 else None
         step = functools.partial(_step, access, diagonal, problem, is_open, longest, limit)
-        return look(lax.fori_loop(0, access.burst, lambda _, at: step(at), carry[0], unroll=access.unroll))
+        return look(lax.fori_loop(0, access.burst, lambda _, at: step(at), last.at, unroll=access.unroll))
 
     start = Walk(coef, gradient, jnp.zeros_like(limit))
-    group = look(start)[2] if problem.sums == 2 else False
-    return lax.while_loop(lambda carry: carry[1], burst, (start, limit > 0, group))[0]
+    group = look(start).group if problem.sums == 2 else False
+    return lax.while_loop(lambda last: last.goes_on, burst, _Look(start, limit > 0, group)).at
 
 
 def _step(
@@ -83,7 +82,7 @@ def _step(
 
     def curvature(own: Array, between: Array) -> Array:
         both = pick(diagonal, i) + own
-        return jnp.maximum(both - 2 * between, LEAST_CURVATURE * jnp.abs(both) + 1e-200)
+        return jnp.maximum(both - 2 * between, LEAST_CURVATURE * jnp.abs(both) + TINY)
 
     def row_of(index: Array) -> Array:
         if problem.sums:

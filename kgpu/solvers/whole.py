@@ -1,7 +1,7 @@
-"""SMO for a problem small enough to be one block, stored in float64."""
+"""A problem small enough to be one block, stored in float64."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.gram.operator import Gram
 from kgpu.solvers.method import Method
-from kgpu.solvers.pairs import pair_steps, step_cost
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
+from kgpu.solvers.stepper import Stepper
 
-# Pair steps per variable between two recomputations of the gradient, each of which costs about one.
-BURST = 32
+# Rounds' worth of steps between two recomputations of the gradient.
+BURST = 4
 
 
 class State(NamedTuple):
@@ -22,14 +22,13 @@ class State(NamedTuple):
     verdict: Verdict
     steps: Array
     work: Array
+    memory: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class WholeBlock(Method):
-    """LIBSVM's algorithm, less the cache and the shrinking that a small problem has no use for."""
-
     size: int
-    pallas: bool
+    stepper: Stepper
 
     def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
         return gram.block(problem.rows, gram.careful)
@@ -44,12 +43,18 @@ class WholeBlock(Method):
         follows: Array,
     ) -> State:
         work = np.float64(gram.cost * self.size**2)
-        return State(start, problem.linear, Verdict.pending(), np.int64(0), work)
+        return State(
+            start, problem.linear, Verdict.pending(), np.int64(0), work, self.stepper.blank_memory(self.size)
+        )
 
     def step(self, gram: Gram, problem: DualProblem, workspace: Array, limits: Limits, state: State) -> State:
         gradient = problem.linear - workspace @ state.coef
         errors, radius = gram.errors(problem.rows), squared_radius(workspace.diagonal(), workspace[0])
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
-        limit = jnp.where(verdict.running, jnp.minimum(BURST * self.size, limits.max_steps - state.steps), 0)
-        coef, steps = pair_steps(workspace, problem, state.coef, gradient, verdict.aim, limit, self.pallas)
-        return State(coef, gradient, verdict, state.steps + steps, state.work + steps * step_cost(self.size))
+        most = jnp.minimum(BURST * self.stepper.round_steps(self.size), limits.max_steps - state.steps)
+        limit = jnp.where(verdict.running, most, 0)
+        coef, steps, memory = self.stepper(
+            workspace, problem, state.coef, gradient, verdict.aim, limit, state.memory
+        )
+        work = state.work + steps * self.stepper.cost(self.size)
+        return State(coef, gradient, verdict, state.steps + steps, work, memory)

@@ -116,5 +116,5 @@ def make_space(
         features = (features - mean[:, None]) * root
         matrix = features @ features.T
         space = Spanned(matrix, root, np.float64(0), mean, features, factor, chosen, is_used)
-    is_finite = jnp.isfinite(mean.sum() + jnp.trace(matrix) + gram.errors(rows)[1].sum())
+    is_finite = jnp.isfinite(mean.sum() + jnp.trace(matrix) + gram.errors(rows).reach.sum())
     return replace(space, matrix=jnp.where(is_finite, matrix, 0)), is_finite, gram.careful

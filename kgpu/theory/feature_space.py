@@ -8,7 +8,7 @@ import numpy as np
 from kgpu.core.checks import Checks
 from kgpu.core.precision import float64_scope
 from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel
-from kgpu.kernels.custom import Precomputed
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.theory.inputs import as_rows, require_known, require_room
 
 # How far a kernel's value may be off in float64, relative to the largest.

@@ -1,6 +1,6 @@
-"""Working-set SMO with shrinking, for problems too large to be one block.
+"""Working sets with shrinking, for problems too large to be one block.
 
-A *round* takes pair steps on a working set, and updates the gradient of the *active* variables: those near
+A *round* takes steps on a working set, and updates the gradient of the *active* variables: those near
 the margin, which are kept at the front of the arrays. An *epoch* is a run of rounds. At its end the other
 variables catch up, and a *review* judges the whole problem and picks the next active set.
 

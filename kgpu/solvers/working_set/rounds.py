@@ -1,4 +1,4 @@
-"""A round: choose a working set, take pair steps on it, and pass the change on to the gradient."""
+"""A round: choose a working set, take steps on it, and pass the change on to the gradient."""
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +6,10 @@ import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.core.loops import paste, put, take, to_front
-from kgpu.gram.cache import READ_COST
 from kgpu.gram.operator import Gram
+from kgpu.gram.store import READ_COST
 from kgpu.gram.tiles import Columns
-from kgpu.solvers.choice import ROUND_REDUCTION, ROUND_STEPS, choose, idle_slots
-from kgpu.solvers.pairs import pair_steps, step_cost
+from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
 
@@ -28,7 +27,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
     gap, chosen = choose(
         epoch.problem, state.coef, state.gradient, epoch.tiles, shapes.tile.height, state.kept
     )
-    before, gradient, noise = take((state.coef, state.gradient, epoch.errors[0]), chosen)
+    before, gradient, noise = take((state.coef, state.gradient, epoch.errors.noise), chosen)
     idle = idle_slots(chosen, spare=epoch.problem.sums == 0)
     part = epoch.problem.subset(chosen).frozen(idle, before)
     is_cached = missing = np.False_
@@ -39,9 +38,9 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         part = part.frozen(missing & _can_wait(shapes, part, before, gradient, missing, enough), before)
 
     block = gram.block(part.rows, epoch.precision)
-    limit = jnp.minimum(ROUND_STEPS * shapes.block, limits.max_steps - state.steps)
-    after, steps = pair_steps(
-        block, part, before, gradient, jnp.maximum(aim, ROUND_REDUCTION * gap), limit, shapes.pallas
+    limit = jnp.minimum(shapes.stepper.round_steps(shapes.block), limits.max_steps - state.steps)
+    after, steps, _ = shapes.stepper(
+        block, part, before, gradient, jnp.maximum(aim, ROUND_REDUCTION * gap), limit
     )
 
     change, owed = after - before, state.debt.change
@@ -60,7 +59,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         state = state._replace(gradient=updated, cache=cache)
         per_row = jnp.where(is_cached, READ_COST * count + gram.cost * needed, per_row)
 
-    stepping = gram.cost * shapes.block**2 + step_cost(shapes.block) * steps
+    stepping = gram.cost * shapes.block**2 + shapes.stepper.cost(shapes.block) * steps
     updating = per_row * epoch.tiles * shapes.tile.height
     travel = tally.squared_travel + ((change * noise) ** 2).sum()
     tally = Tally(tally.rounds + 1, tally.work + stepping + updating, travel)

@@ -1,4 +1,4 @@
-"""The shapes of working-set SMO, and what its loop carries."""
+"""The shapes of the working-set method, and what its loop carries."""
 
 import enum
 from typing import NamedTuple
@@ -9,8 +9,11 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.loops import put, steps_to_cover
 from kgpu.gram.cache import RowCache
+from kgpu.gram.survey import Errors
 from kgpu.gram.tiles import Columns, Tile
+from kgpu.solvers.newton import Newton
 from kgpu.solvers.problem import DualProblem, Verdict
+from kgpu.solvers.stepper import Stepper
 
 
 class Shapes(NamedTuple):
@@ -18,7 +21,8 @@ class Shapes(NamedTuple):
     block: int  # variables in the working set
     tile: Tile
     cached: int  # pieces of rows, each a tile high, that the cache holds; 0 for no cache
-    pallas: bool
+    stepper: Stepper
+    has_newton: bool
 
     def tiles_for(self, variables: Array) -> Array:
         return steps_to_cover(variables, self.tile.height)
@@ -27,6 +31,7 @@ class Shapes(NamedTuple):
 class Stage(enum.IntEnum):
     """What to do once the debt is paid."""
 
+    NEWTON = -1
     ROUND = 0
     CATCH_UP = 1
     REVIEW = 2
@@ -46,7 +51,7 @@ class Epoch(NamedTuple):
 
     problem: DualProblem  # in the state's order
     order: Array  # the problem's variable at each position
-    errors: tuple[Array, Array]  # `Gram.errors`, in the state's order
+    errors: Errors  # in the state's order
     doubt: Array
     settled: Array  # the coefficients that the gradient reflects on the tiles that will catch up
     tiles: Array  # how many are active
@@ -83,3 +88,4 @@ class State(NamedTuple):
     kept: Array  # the positions that stay in the working set
     squared_radius: Array
     cache: RowCache | None
+    newton: Newton | None

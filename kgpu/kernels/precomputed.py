@@ -1,0 +1,94 @@
+"""A Gram matrix that the user has computed."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from kgpu.core.arrays import Array, constant, namespace, pad_rows, size_class
+from kgpu.core.checks import Checks
+from kgpu.core.placement import aligned_view
+from kgpu.core.precision import as_result
+from kgpu.core.pytree import pytree, static
+from kgpu.core.seal import in_float64
+from kgpu.core.sparse import carried
+from kgpu.kernels.algebra import resolve_part
+from kgpu.kernels.base import Kernel, Sample, widest
+
+# How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
+# was computed in low precision. Within the second limit, it need not be averaged with its transpose.
+ASYMMETRY_LIMIT, NEGLIGIBLE_ASYMMETRY = 1e-3, 1e-14
+# Symmetry is judged on a grid of about this many rows and columns, and on so many whole rows.
+GRID_ROWS, WHOLE_ROWS = 256, 16
+# A larger matrix is read where it lies. That saves a copy, but each size is then a program of its own.
+MOST_COPIED_ROWS = 4096
+
+
+@pytree
+class Precomputed(Kernel):
+    """X is the Gram matrix: training by training rows to fit, new by training rows to predict."""
+
+    def resolve(self, sample: Sample) -> Self:
+        raise ValueError("Precomputed cannot be part of another kernel: combine the Gram matrices instead")
+
+    def formula(self, x: Array, z: Array) -> Array:
+        raise TypeError("Precomputed has no formula")
+
+    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
+        """X itself."""
+        return as_result(Checks().matrix("X", X).value)
+
+    def diag(self, X: Any) -> jax.Array:
+        """The diagonal of X."""
+        return as_result(Checks().matrix("X", X).value.diagonal())
+
+
+@pytree
+class Lookup(Kernel):
+    """k(i, j) = matrix[i, j], on row numbers: the form in which solvers see a precomputed kernel."""
+
+    values: Array  # the matrix, flattened
+    first: int = static()  # where it begins in `values`
+    side: int = static()
+    is_symmetric: bool = static()  # whether it is known to be
+
+    @classmethod
+    def of(cls, K: Array) -> Self:
+        is_known = isinstance(K, np.ndarray)
+        is_symmetric = is_known and bool(_is_symmetric(K, NEGLIGIBLE_ASYMMETRY))
+        if is_known and len(K) > MOST_COPIED_ROWS:
+            return cls(*aligned_view(K.T if K.flags.f_contiguous else K), len(K), is_symmetric)
+        size = size_class(len(K))
+        return cls(pad_rows(K, size, size).ravel(), 0, size, is_symmetric)
+
+    def formula(self, x: Array, z: Array) -> Array:
+        def entry(row: Array, column: Array) -> Array:
+            place = self.first + row.astype(np.int64) * self.side + column
+            return widest(self.values.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False))
+
+        # The solvers rely on symmetry.
+        return entry(x, z) if self.is_symmetric else (entry(x, z) + entry(z, x)) / 2
+
+    def product(self, vector: Array) -> Array:
+        """The matrix times a dense vector. By tiles, each would have a cotangent as large as the matrix."""
+        matrix = widest(self.values[self.first : self.first + self.side**2]).reshape(self.side, self.side)
+        return (matrix @ vector + vector @ matrix) / 2
+
+
+def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:
+    """Check a learner's kernel against its training data, and fix its defaults."""
+    if not isinstance(kernel, Precomputed):
+        return resolve_part(kernel, sample)
+    K = sample.X
+    if K.shape[0] != K.shape[1]:
+        raise ValueError(f"with Precomputed, X must be a square Gram matrix, but has shape {K.shape}")
+    is_symmetric = in_float64(_is_symmetric, carried(constant(K)), ASYMMETRY_LIMIT)
+    sample.checks.require(is_symmetric, "with Precomputed, X must be a symmetric Gram matrix")
+    return kernel
+
+
+def _is_symmetric(K: Array, limit: Array) -> Array:
+    step = max(1, len(K) // GRID_ROWS)
+    grid, band = K[::step, ::step], K[:WHOLE_ROWS]
+    worst = namespace(K).maximum(abs(grid - grid.T).max(), abs(band - K[:, :WHOLE_ROWS].T).max())
+    return (worst <= limit * abs(grid).max()) | (worst <= limit * abs(band).max())
