@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import breadth, device, grid, guide, models, speed, startup, sweeps, transforms, tuning
+from bench import breadth, device, grid, growth, guide, models, speed, startup, sweeps, transforms, tuning
 from bench.cases import CASES, GENERATED, GROUPS
 
 PEERS = {"sklearn": "sklearn", "onedal": "sklearnex", "torchkm": "torchkm"}
@@ -28,7 +28,8 @@ TASKS = {
     "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"]),
     "transforms": Task(transforms.run, [*CASES], ["small", "magic", "pendigits"], [*GENERATED]),
     "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], []),
-    "breadth": Task(breadth.run, [*breadth.GROUPS], [*breadth.GROUPS][:-1], [*breadth.GROUPS]),
+    "breadth": Task(breadth.run, [*breadth.GROUPS], breadth.USUAL, [*breadth.GROUPS]),
+    "growth": Task(growth.run, ["rows", "fits"], ["rows", "fits"], ["rows", "fits"]),
     "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS]),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
 }

@@ -1,7 +1,8 @@
 """Every learner, kernel family and interface at three sizes, beside the fastest peer, on generated data.
 
-`learners`, `kernels` and `interfaces` each vary one thing about a plain RBF `SVC`. `product` crosses them,
-and takes hours. A peer stands in for `vmap` with a loop, and for `grad` with two more fits.
+`learners`, `kernels` and `interfaces` each vary one thing about a plain RBF `SVC`. `svms-ROWS` and
+`others-ROWS` cross them, and the largest take hours. A peer stands in for `vmap` with a loop, and
+for `grad` with two more fits.
 """
 
 import importlib
@@ -10,12 +11,13 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from bench.cases import generated
 from bench.worker import best_time, timed
 
 SIZES = (200, 5000, 50_000)
-# Methods that hold the whole matrix, or that make a product with it at each step, stop here.
+# Methods that hold the whole matrix stop here, and so does the perceptron.
 MOST_ROWS = 5000
 FEATURES, QUERIES, BATCH = 12, 100, 4
 LEARNERS = (
@@ -53,12 +55,7 @@ class Cell(NamedTuple):
     @property
     def exists(self):
         is_spectral = self.learner in ("KernelRidge", "KernelPCA", "GDA")
-        is_bounded = (
-            is_spectral
-            or self.kernel == "laplacian"
-            or self.solver != "SMO"
-            or self.learner == "KernelPerceptron"
-        )
+        is_bounded = is_spectral or self.kernel == "laplacian" or self.learner == "KernelPerceptron"
         lacks = {
             "grad": self.learner == "KernelPerceptron",
             "sweep": self.learner in ("OneClassSVM", "KernelPCA"),
@@ -72,6 +69,8 @@ class Cell(NamedTuple):
             return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2 + np.random.default_rng(0).normal(
                 size=len(X)
             ) / 10
+        if self.kernel == "precomputed":
+            return np.exp(-self.gamma * cdist(X, X, "sqeuclidean")), y
         # About the origin, the one-class problem of the linear kernel has w = 0.
         X = X + 3 if (self.learner, self.kernel) == ("OneClassSVM", "linear") else X
         return X, (y == y[0]).astype(int) if self.rare else y
@@ -108,8 +107,15 @@ GROUPS = {
         *cells(SIZES[:2], C=[1e5]),
         *cells(SIZES[:2], gamma=[100.0]),
         *cells(solver=["ProjectedGradient"]),
+        *cells(SIZES[1:2], kernel=["linear"], C=[100.0]),
+        *cells(SIZES[:2], kernel=["precomputed"], interface=["plain", "sklearn"]),
     ],
-    "product": cells(learner=LEARNERS, kernel=KERNELS, interface=INTERFACES),
+}
+USUAL = [*GROUPS]
+GROUPS |= {
+    f"{family}-{rows}": cells([rows], learner=learners, kernel=KERNELS, interface=INTERFACES)
+    for family, learners in {"svms": LEARNERS[:5], "others": LEARNERS[5:]}.items()
+    for rows in SIZES
 }
 
 
@@ -132,6 +138,7 @@ def ours(cell, X, y):
             "poly": kgpu.Polynomial(3, gamma, 1.0),
             "sigmoid": kgpu.Sigmoid(gamma / 10),
             "laplacian": kgpu.Laplacian(gamma),
+            "precomputed": kgpu.Precomputed(),
         }[cell.kernel]
         options = cell.options() | ({} if cell.solver == "SMO" else {"solver": getattr(kgpu, cell.solver)()})
         options |= {"fit_intercept": False} if cell.learner == "KernelRidge" else {}
@@ -211,7 +218,7 @@ def rivals(cell, peers):
         found["sklearn"] = importlib.import_module(f"sklearn.{home}")
         if (cell.learner, cell.kernel) == ("SVC", "linear"):
             found["LinearSVC"] = found["sklearn"].LinearSVC
-    if "onedal" in peers and home == "svm" and cell.learner != "OneClassSVM" and cell.kernel != "laplacian":
+    if "onedal" in peers and home == "svm" and cell.learner != "OneClassSVM" and cell.kernel in KERNELS[:4]:
         found["onedal"] = importlib.import_module("sklearnex.svm")
     return found
 

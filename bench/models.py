@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.cases import CASES, pixels, real, standard
 from bench.tuning import splits
-from bench.worker import PATIENCE, best_time, in_own_process, peak_megabytes, timed
+from bench.worker import PATIENCE, best_time, in_own_process, megabytes, timed
 
 QUERY_ROWS = 2000
 
@@ -157,7 +157,7 @@ def measure(library, name, folder):
 
         learner = match.theirs(sklearn.svm)
     first, model = timed(lambda: learner.fit(X, y))
-    answer, peak = match.answer(model, *test), peak_megabytes()
+    answer, peak = match.answer(model, *test), megabytes("VmHWM")
     is_long = first > PATIENCE and library != "kgpu"
     return {
         "first": first,

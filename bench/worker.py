@@ -53,10 +53,11 @@ def learners(library, C, gamma):
     return [SVC(C=C, gamma=gamma or "scale", cache_size=size) for size in CACHES]
 
 
-def peak_megabytes():
+def megabytes(field):
+    """The memory that this process holds ("VmRSS") or has held ("VmHWM"). Off Linux, always the second."""
     status = Path("/proc/self/status")
     if status.exists():  # Unlike ru_maxrss, this does not inherit the parent's peak.
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return int(status.read_text().split(f"{field}:")[1].split()[0]) / 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -69,7 +70,7 @@ def measure(library, name, folder):
     default, *others = learners(library, case.C, case.gamma)
     first, model = timed(lambda: default.fit(X, y))
     first_predict, labels = timed(lambda: model.predict(queries))
-    peak = peak_megabytes()
+    peak = megabytes("VmHWM")
     if library == "kgpu":
         warm = best_time(lambda: default.fit(X, y))
     else:  # A peer compiles nothing, so its first call counts too, and a long one is not repeated.

@@ -51,10 +51,10 @@ def _forget_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
-def unoptimised():
-    """For modules whose many programs run on little data: XLA transforms them as usual, but LLVM does not."""
+@pytest.fixture(autouse=True, scope="module")
+def _compile_quickly(request):
+    """Most programs run on little data: XLA transforms them as usual, but LLVM does not."""
     before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
     yield
     jax.config.update("jax_disable_most_optimizations", before)

@@ -11,6 +11,7 @@ from tests.support import assert_close, blobs, rbf, true_gap
 
 hosts = 2 if sys.argv[1:] else 1
 jax.config.update("jax_num_cpu_devices", 4 // hosts)
+jax.config.update("jax_disable_most_optimizations", True)
 if hosts > 1:
     jax.distributed.initialize(sys.argv[1], hosts, int(sys.argv[2]), cluster_detection_method="deactivate")
 mesh = jax.make_mesh((4,), ("data",))

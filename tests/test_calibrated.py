@@ -11,8 +11,6 @@ from kgpu.models.class_problems import Scheme
 from kgpu.models.platt import log_probabilities
 from tests.support import assert_close, blobs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def test_two_classes_match_scikit_learn():
     (X, y), weight, cv = blobs(150, spread=1.5), np.resize([1.0, 2, 3], 150), StratifiedKFold(4)

@@ -8,8 +8,6 @@ import pytest
 import kgpu
 from tests.support import assert_close, blobs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 TIGHT = kgpu.SMO(tol=1e-10)
 (X, y), NEW = blobs(60, classes=3), blobs(9, seed=1)[0]
 CS, GAMMAS = jnp.array([0.5, 2.0, 8.0]), jnp.array([0.1, 0.4])

@@ -11,8 +11,6 @@ from sklearn.svm import SVC
 import kgpu
 from tests.support import assert_close, assert_gradient, blobs, rbf
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 EXACT = kgpu.SMO(tol=1e-12)
 (X, y), NEW = blobs(90, 3, spread=1.7), blobs(40, 3, seed=1)[0]
 UNIT, UNIT_NEW = (1 / (1 + np.exp(-rows)) for rows in (X, NEW))

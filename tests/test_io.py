@@ -35,8 +35,6 @@ from tests.formats import zoo
 from tests.formats.zoo import X, assert_same
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 GOLDEN = sorted(zoo.HERE.glob("v*/*.npz"))
 NEWEST = zoo.HERE / f"v{archive.VERSION}"
 both_savers = pytest.mark.parametrize("save", [kgpu.save, kgpu.save_libsvm])

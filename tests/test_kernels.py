@@ -10,8 +10,6 @@ from sklearn.svm import SVC
 import kgpu
 from tests.support import assert_close, blobs, rbf, true_gap
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 x, z = [[0.2, 0.5, 0.9]], [[0.7, 0.5, 0.1]]
 X, Z = np.random.default_rng(0).random((30, 3)), np.random.default_rng(1).random((7, 3))
 GAMMAS = np.array([0.5, 2.0, 3.0])

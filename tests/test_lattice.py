@@ -9,6 +9,8 @@ from kgpu.core.precision import float64_scope
 from kgpu.gram.lattice import Lattice
 from tests.support import assert_close, blobs, rbf, true_gap
 
+pytestmark = pytest.mark.optimised
+
 SMOOTH, Y = blobs(1400, 130, spread=0.7)
 PIXELS = np.rint((SMOOTH * 60 + 100).clip(0, 255))
 DATA = {

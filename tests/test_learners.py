@@ -10,8 +10,6 @@ from kgpu.selection.names import matches, with_params
 from kgpu.selection.study import decisions_of
 from tests.support import assert_close, assert_gradient, blobs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 (X, LABELS), NEW = blobs(60, 3, 3, spread=1.3), blobs(12, 3, seed=1)[0]
 VALUES = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2
 WEIGHT = np.random.default_rng(0).uniform(0.5, 2, 60)

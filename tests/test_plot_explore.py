@@ -13,8 +13,6 @@ from scipy.io import loadmat, savemat
 from kgpu import plot
 from kgpu.plot import toolbox
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 XOR, SIGNS = np.array([[-0.5, -0.5], [-0.5, 0.5], [0.5, -0.5], [0.5, 0.5]]), np.array([-1, 1, 1, -1])
 
 

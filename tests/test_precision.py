@@ -11,6 +11,8 @@ from scipy.spatial.distance import cdist
 import kgpu
 from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
 
+pytestmark = pytest.mark.optimised
+
 HARD = {
     "shifted": (lambda X: X + 10_000, 10, 0.3),
     "one large column": (lambda X: X + np.array([1e7, 0, 0, 0]), 10, 0.3),

@@ -18,6 +18,8 @@ from kgpu.core.folds import make_folds
 from kgpu.selection import trials
 from tests.support import assert_close, blobs, rbf, true_gap
 
+pytestmark = pytest.mark.optimised
+
 X, y = blobs(150, spread=1.5)
 TIGHT = kgpu.SMO(tol=1e-7)
 SPLITTER = model_selection.StratifiedKFold(3, shuffle=True, random_state=0)

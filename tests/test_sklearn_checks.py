@@ -5,8 +5,6 @@ from sklearn.utils.estimator_checks import check_estimator, check_sample_weight_
 
 from kgpu.sklearn import GDA, SVC, SVR, KernelPerceptron, NuSVC, NuSVR, OneClassSVM
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 # scikit-learn's SVMs fail these too. They ask for 1e-7 of a fit to 1e-3, and "scale" ignores the weights.
 EQUIVALENCE = {f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")}
 

@@ -11,8 +11,6 @@ import kgpu
 from kgpu.selection.study import decisions_of
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 TIGHT = kgpu.SMO(1e-7)
 
 

@@ -7,8 +7,6 @@ import pytest
 import kgpu
 from tests.support import assert_close, blobs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 X, y = blobs(120)
 
 

@@ -90,6 +90,8 @@ class Checks:
         if sparse:
             return Sparse.of(self.matrix(name, to_host(value) if is_resident(value) else value).value)
         matrix = value if isinstance(value, Double) else carried(_as_matrix(name, value))
+        if getattr(matrix, "is_checked", False):
+            return matrix
         array = constant(matrix.value)
         if is_traced(array):
             self.require(namespace(array).isfinite(array), f"{name} must be finite")
@@ -102,6 +104,7 @@ class Checks:
             names = column_names(value)
             where = f"row {row}, column {names[column] if names else int(column)!r}"
             raise ValueError(f"{name} contains {kind} at {where}; drop or impute such values")
+        matrix.is_checked = True
         return matrix
 
     def targets(self, value: Any, rows: int) -> Array:

@@ -23,6 +23,9 @@ class Double:
     One made from NumPy keeps the array as it is, and splits it only if it is flattened.
     """
 
+    # Whether it is known to be finite, which for a Gram matrix takes half as long to find as a fit.
+    is_checked = False
+
     def __init__(self, value: Array, is_resident: bool = False) -> None:
         self._known = None if is_traced(value) else value if is_resident else np.asarray(value)
         self._parts: Any = (value, None) if self._known is None else None

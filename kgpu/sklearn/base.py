@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels
-from kgpu.core.precision import float64_scope, on_host
+from kgpu.core.precision import Double, float64_scope, on_host
 from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
@@ -64,7 +64,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         rows, y = self._admit(X, y)
         target, weight = self._target(y), inputs.weights_for(sample_weight, rows.shape)
         with float64_scope(), quietly(), inputs.reworded(self._wording):
-            matrix = Checks().matrix("X", rows, sparse=None)
+            matrix = self._matrix(rows)
             kernel = inputs.kernel_for(self.kernel, self.gamma, self.degree, self.coef0, matrix)
             model = self._fit_model(kernel, Training(rows, matrix, target, weight))
         names = vars(self).get("feature_names_in_")
@@ -89,6 +89,13 @@ class KernelEstimator(BaseEstimator, abc.ABC):
                 "Precomputed matrix must be a square matrix. Input is a {}x{} matrix.".format(*rows.shape)
             )
         return rows, y
+
+    def _matrix(self, rows: Any) -> Any:
+        if self._function or sparse.issparse(rows):
+            return Checks().matrix("X", rows, sparse=None)
+        matrix = Double(rows)
+        matrix.is_checked = True  # By scikit-learn.
+        return matrix
 
     def _complaint(self, info: Info) -> str | None:
         """The warning that a fit deserves, if any."""
