@@ -131,19 +131,19 @@ def test_a_linear_fit_takes_few_steps_at_any_cost(C, scale):
     X, weight = X * scale + 5, np.random.default_rng(0).choice([0, 1, 20], 1400)
     model, centred = kgpu.SVC(kgpu.Linear(), C).fit(X, y, sample_weight=weight), X - X.mean(axis=0)
     assert true_gap(model, centred @ centred.T, y, C * weight) <= 2e-3
-    assert model.info.steps < 1000
+    assert model.info.steps < 10_000
 
 
 def test_a_linear_fit_that_stops_short_is_feasible_and_can_go_on():
     X, y = blobs(1400, spread=2)
-    objectives = []
-    for steps in 0, 3, 8:
+    objectives, needed = [], kgpu.SVC(kgpu.Linear(), 100).fit(X, y).info.steps
+    for steps in 0, 100, needed - 2:
         with pytest.warns(kgpu.ConvergenceWarning, match="max_steps"):
-            early = kgpu.SVC(kgpu.Linear(), solver=kgpu.SMO(max_steps=steps)).fit(X, y)
-        assert true_gap(early, X @ X.T, y, 1) > 1e-3
+            early = kgpu.SVC(kgpu.Linear(), 100, solver=kgpu.SMO(max_steps=steps)).fit(X, y)
+        assert true_gap(early, X @ X.T, y, 100) > 1e-3
         objectives.append(early.info.objective)
     assert objectives == sorted(objectives)
-    assert true_gap(kgpu.SVC(kgpu.Linear()).fit(X, y, init=early), X @ X.T, y, 1) <= 2e-3
+    assert true_gap(kgpu.SVC(kgpu.Linear(), 100).fit(X, y, init=early), X @ X.T, y, 100) <= 2e-3
 
 
 @pytest.mark.parametrize("name", ["SVR", "NuSVR"])
@@ -153,7 +153,7 @@ def test_linear_regression_on_many_rows(name):
     model = getattr(kgpu, name)(kgpu.Linear(), solver=kgpu.SMO(1e-6)).fit(X, target)
     expected = getattr(svm, name)(kernel="linear", tol=1e-6).fit(X, target)
     assert_close(model.predict(X), expected.predict(X), atol=1e-3)
-    assert model.info.steps < 1000
+    assert model.info.steps < 10_000
 
 
 @pytest.mark.parametrize("layout", ["shifted", "columns", "asymmetric"])

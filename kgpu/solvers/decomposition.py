@@ -35,6 +35,9 @@ GIVEN_SHARE = 4
 # Newton's method needs this many variables for each feature, and at most so many products in an iteration,
 # which cannot be interrupted.
 NEWTON_SHAPE, NEWTON_WORK = 4, 5e10
+# It takes over once steps have done this much work: a fixed part, and for each variable a part for each
+# feature and for each pair of them. With many features, steps alone are often done sooner than it is.
+NEWTON_FIXED, NEWTON_FEATURE, NEWTON_PAIR = 2e6, 5.0, 0.7
 
 
 class Decomposition(Solver):
@@ -57,7 +60,7 @@ class Decomposition(Solver):
             return WholeBlock(size, self.stepper)
         if gram.is_given and choices().lanes == 1 and gram.size <= GIVEN_SHARE * size:
             return Stored(size, self.stepper, is_given=True)
-        if self._stores(problems, workers) and not (gram.mesh or _suits_newton(gram, size)):
+        if self._stores(problems, workers) and not (gram.mesh or _patience(gram, size)):
             return Stored(size, self.stepper)
         block, tile = self._working_shapes(gram, size, workers)
         size, entries = ceil_div(size, tile.height) * tile.height, 0
@@ -69,12 +72,7 @@ class Decomposition(Solver):
         cached = entries // tile.height
         return WorkingSet(
             Shapes(
-                size,
-                block,
-                tile,
-                cached if cached >= 2 * block else 0,
-                self.stepper,
-                _suits_newton(gram, size),
+                size, block, tile, cached if cached >= 2 * block else 0, self.stepper, _patience(gram, size)
             )
         )
 
@@ -87,8 +85,9 @@ class Decomposition(Solver):
         return block // halving, tile._replace(height=MODEST_HEIGHT) if size <= MODEST else tile
 
 
-def _suits_newton(gram: Gram, size: int) -> bool:
+def _patience(gram: Gram, size: int) -> int:
+    features = gram.features
     is_plain = gram.is_linear and not (gram.mesh or isinstance(gram.rows, Sparse))
-    return (
-        is_plain and NEWTON_SHAPE * gram.features <= size <= NEWTON_WORK * choices().pace / gram.features**2
-    )
+    if not (is_plain and NEWTON_SHAPE * features <= size <= NEWTON_WORK * choices().pace / features**2):
+        return 0
+    return int(NEWTON_FIXED + size * features * (NEWTON_FEATURE + NEWTON_PAIR * features))

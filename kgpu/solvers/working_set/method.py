@@ -18,12 +18,11 @@ from kgpu.solvers.newton import Newton
 from kgpu.solvers.problem import SAFETY, DualProblem, Limits, Verdict
 from kgpu.solvers.working_set.review import catch_up, review
 from kgpu.solvers.working_set.rounds import take_round
+from kgpu.solvers.working_set.short_cut import review_or_begin_newton, take_newton
 from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Tally
 
 # Kernel values (as `Gram.cost` weighs them) in one payment: some hundredths of a second on a CPU.
 PAYMENT = 3e8
-# The time of a Newton iteration for each row, in units of the square of `Gram.cost`.
-NEWTON_COST = 50.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,19 +84,21 @@ class WorkingSet(Method):
             verdict=Verdict.pending(),
             steps=np.int64(0),
             work=np.float64(0),
-            stage=np.int32(Stage.NEWTON if shapes.has_newton else Stage.CATCH_UP),
+            stage=np.int32(Stage.CATCH_UP),
             epoch=epoch,
             tally=Tally(),
             debt=Debt(Columns(problem.rows, zeros, none), none, none, gram.fastest),
             kept=epoch.order[: shapes.block // 2],
             squared_radius=np.float64(0),
             cache=cache,
-            newton=Newton.at(gram.rows, problem, start, shapes.tile) if shapes.has_newton else None,
+            newton=Newton.blank(self.size, gram.features + problem.sums) if shapes.patience else None,
         )
 
     def step(self, gram: Gram, problem: DualProblem, workspace: None, limits: Limits, state: State) -> State:
         actions = {Stage.REVIEW: review, Stage.ROUND: take_round, Stage.CATCH_UP: catch_up}
-        for stage, action in (({Stage.NEWTON: _take_newton} if state.newton else {}) | actions).items():
+        if state.newton is not None:
+            actions |= {Stage.REVIEW: review_or_begin_newton, Stage.NEWTON: take_newton}
+        for stage, action in actions.items():
             # In lockstep, all wait for the one that is furthest behind, so that they pay at the same times.
             is_behind = (state.stage < stage) | (state.debt.first < state.debt.last)
             is_due = (
@@ -120,18 +121,3 @@ class WorkingSet(Method):
         gradient = gram.subtract_product(state.gradient, rows, span, debt.change, tile, debt.precision)
         work = state.work + per_tile * (end - debt.first)
         return state._replace(gradient=gradient, debt=debt._replace(first=end), work=work)
-
-
-def _take_newton(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
-    """One iteration. It changes only the coefficients, which the first catching up then finds."""
-    assert state.newton is not None
-    is_due = state.newton.is_due(limits.goal) & (state.steps < limits.max_steps)
-    problem = state.epoch.problem
-    newton = when(is_due, lambda at: at.iterate(gram.rows, problem, limits.goal, shapes.tile), state.newton)
-    return state._replace(
-        coef=newton.best,
-        newton=newton,
-        steps=state.steps + is_due,
-        work=state.work + NEWTON_COST * gram.cost**2 * problem.count,
-        stage=jnp.where(is_due, np.int32(Stage.NEWTON), np.int32(Stage.CATCH_UP)),
-    )

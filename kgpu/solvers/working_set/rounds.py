@@ -68,6 +68,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         | ((gap <= EPOCH_REDUCTION * epoch.gap) & (tally.work >= epoch.price))
         | (tally.rounds >= epoch.tiles * (EPOCH_ROUNDS * shapes.tile.height // shapes.block))
         | (state.steps + steps >= limits.max_steps)
+        | (shapes.is_slow(state.steps + steps) & ~shapes.is_slow(state.steps))
     )
     return state._replace(
         coef=put(state.coef, jnp.where(moved, chosen, shapes.size), after),

@@ -22,7 +22,10 @@ class Shapes(NamedTuple):
     tile: Tile
     cached: int  # pieces of rows, each a tile high, that the cache holds; 0 for no cache
     stepper: Stepper
-    has_newton: bool
+    patience: int  # the work of steps after which Newton's method takes over; 0 for never
+
+    def is_slow(self, steps: Array) -> Array:
+        return (self.patience > 0) & (steps * self.stepper.cost(self.block) >= self.patience)
 
     def tiles_for(self, variables: Array) -> Array:
         return steps_to_cover(variables, self.tile.height)
