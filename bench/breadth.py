@@ -169,6 +169,8 @@ def ours(cell, X, y):
 
 
 def grid(cell):
+    if (cell.learner, cell.kernel) == ("NuSVC", "linear"):  # A smaller nu has w = 0 on these data.
+        return {"nu": [0.5, 0.6, 0.7, 0.8]}
     name = {"SVC": "C", "SVR": "C", "NuSVR": "C", "NuSVC": "nu", "KernelRidge": "alpha", "GDA": "ridge"}
     return {name.get(cell.learner, "rate"): [0.03, 0.1, 0.3, 0.6]}
 

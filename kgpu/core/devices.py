@@ -14,6 +14,8 @@ class Choices(NamedTuple):
     burst: int
     # Steps written out in the body of that loop, which lets a GPU's compiler merge their launches.
     unroll: int
+    # Coordinates that a formula folds in one pass over a tile. From jax 0.11, several are slower on a CPU.
+    coordinates: int
     # The most rows, and the columns, of the piece of the Gram matrix that a solver computes at once.
     tile: tuple[int, int]
     # The side of such a piece in a derivative, which holds several.
@@ -39,6 +41,7 @@ CPU = Choices(
     lanes=1,
     burst=8,
     unroll=1,
+    coordinates=8 if jax.__version_info__ < (0, 11) else 1,
     tile=(1024, 128),
     product_tile=256,
     heights=(8, 256, 2048),
@@ -54,6 +57,7 @@ GPU = Choices(
     lanes=256,
     burst=32,
     unroll=4,
+    coordinates=8,
     tile=(32768, 256),
     product_tile=2048,
     heights=(8, 512, 8192),

@@ -12,6 +12,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.devices import choices
 from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double, as_result, cast
 from kgpu.core.seal import in_float64
@@ -21,8 +22,6 @@ from kgpu.core.sparse import Sparse, carried
 FORMULA_ENTRIES = 1 << 21
 # A formula that folds holds them only for a derivative, and may take this many times more.
 FOLDED_ENTRIES = 16
-# Coordinates folded in one pass over the totals: speed against code size.
-FOLD_UNROLL = 8
 # Rows whose mean stands in for the centre of the data. More would barely shorten the centred rows.
 ANCHORS = 64
 # Above this amplification of rounding, even a float64 product loses digits that a large C needs.
@@ -204,9 +203,9 @@ def fold(step: Callable[..., Tree], start: Tree, x: Array, *others: Array) -> Tr
     """
     vectors = (x, *(jnp.broadcast_to(other, x.shape) for other in others))
     start = jax.tree.map(lambda total: jnp.asarray(total, x.dtype), start)
-    return lax.scan(lambda total, entries: (step(total, *entries), None), start, vectors, unroll=FOLD_UNROLL)[
-        0
-    ]
+    return lax.scan(
+        lambda total, entries: (step(total, *entries), None), start, vectors, unroll=choices().coordinates
+    )[0]
 
 
 def anchor_index(count: int) -> np.ndarray:

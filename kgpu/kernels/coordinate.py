@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from kgpu.core.arrays import Array, is_traced
@@ -162,9 +163,13 @@ class Fourier(CoordinateKernel):
         return fold(multiply, 1, jnp.cos(x), jnp.cos(z), jnp.sin(x), jnp.sin(z))
 
 
+@jax.custom_jvp
 def _magnitude(t: Array) -> Array:
     """|t|, with derivative 0 at 0."""
-    return t * jnp.sign(t)
+    return jnp.abs(t)
+
+
+_magnitude.defjvps(lambda change, _, t: change * jnp.sign(t))
 
 
 def _spline_terms(u: Array, v: Array, order: int) -> Array:
