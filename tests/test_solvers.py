@@ -124,14 +124,28 @@ def test_projected_gradient_on_working_sets():
         assert kgpu.SVC(kgpu.RBF(0.3), np.inf, solver=solver).fit(X, y).info.steps < 500_000
 
 
-@pytest.mark.parametrize("C", [1e-3, 1, 100])
-@pytest.mark.parametrize("scale", [1, [1e-2, 1, 10, 100]])
+@pytest.mark.parametrize(("C", "scale"), [(1e-3, 1), (1, 1), (1e6, 1), (1, 1e3), (100, [1e-2, 1, 10, 100])])
 def test_a_linear_fit_takes_few_steps_at_any_cost(C, scale):
     X, y = blobs(1400, spread=2)
     X, weight = X * scale + 5, np.random.default_rng(0).choice([0, 1, 20], 1400)
     model, centred = kgpu.SVC(kgpu.Linear(), C).fit(X, y, sample_weight=weight), X - X.mean(axis=0)
     assert true_gap(model, centred @ centred.T, y, C * weight) <= 2e-3
     assert model.info.steps < 10_000
+
+
+@pytest.mark.parametrize("scale", [0, 1e-9])
+def test_projected_gradient_keeps_the_sum_on_a_vanishing_kernel(scale):
+    X, y = blobs(1400, spread=2)
+    model = kgpu.SVC(kgpu.Linear(), solver=kgpu.ProjectedGradient()).fit(scale * X, y)
+    assert true_gap(model, scale**2 * X @ X.T, y, 1) <= 2e-3
+
+
+def test_a_matrix_with_one_asymmetric_row_is_refused():
+    X, y = blobs(1400)
+    K = rbf(X, X, 0.3)
+    K[701, 17:] /= 2
+    with pytest.raises(ValueError, match="must be a symmetric Gram matrix"):
+        kgpu.SVC(kgpu.Precomputed()).fit(K, y)
 
 
 def test_a_linear_fit_that_stops_short_is_feasible_and_can_go_on():
@@ -164,11 +178,14 @@ def test_a_large_precomputed_matrix_is_read_in_place(layout, monkeypatch):
     # Three entries past a cache line, with NaN before and after.
     memory = np.full(K.size + 16, np.nan)
     given = memory[3 + -memory.ctypes.data % 64 // 8 :][: K.size].reshape(K.shape)
-    skew = 1e-5 * np.random.default_rng(0).normal(size=K.shape) * (layout == "asymmetric")
+    skew = np.zeros_like(K)
+    # Off the rows and columns that are sampled.
+    skew[1:86:5, 702:780:5] = 0.05 * (layout == "asymmetric")
     given[:] = K + skew - skew.T
     given = given.T if layout == "columns" else given
     assert true_gap(kgpu.SVC(kgpu.Precomputed(), 100).fit(given, y), K, y, 100) <= 2e-3
     assert np.shares_memory(precomputed.Lookup.of(given).values, memory)
+    assert precomputed.Lookup.of(given).is_symmetric == (layout != "asymmetric")
     assert (given == (K + skew - skew.T)).all()
 
 

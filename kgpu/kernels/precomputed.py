@@ -17,9 +17,11 @@ from kgpu.kernels.base import Kernel, Sample, widest
 
 # How far a Gram matrix may be from its transpose, relative to its largest entry. It allows for one that
 # was computed in low precision. Within the second limit, it need not be averaged with its transpose.
-ASYMMETRY_LIMIT, NEGLIGIBLE_ASYMMETRY = 1e-3, 1e-14
-# Symmetry is judged on a grid of about this many rows and columns, and on so many whole rows.
+ASYMMETRY_LIMIT, NEGLIGIBLE_ASYMMETRY = 1e-3, 1e-13
+# The first is checked on a grid of about this many rows and columns, and on so many whole rows.
 GRID_ROWS, WHOLE_ROWS = 256, 16
+# The second is checked on every entry, so many at a time, which stay in the cache.
+SLAB_ENTRIES = 1 << 16
 # A larger matrix is read where it lies. That saves a copy, but each size is then a program of its own.
 MOST_COPIED_ROWS = 4096
 
@@ -55,9 +57,10 @@ class Lookup(Kernel):
     @classmethod
     def of(cls, K: Array) -> Self:
         is_known = isinstance(K, np.ndarray)
-        is_symmetric = is_known and bool(_is_symmetric(K, NEGLIGIBLE_ASYMMETRY))
+        K = K.T if is_known and K.flags.f_contiguous else K
+        is_symmetric = is_known and _equals_its_transpose(K)
         if is_known and len(K) > MOST_COPIED_ROWS:
-            return cls(*aligned_view(K.T if K.flags.f_contiguous else K), len(K), is_symmetric)
+            return cls(*aligned_view(K), len(K), is_symmetric)
         size = size_class(len(K))
         return cls(pad_rows(K, size, size).ravel(), 0, size, is_symmetric)
 
@@ -82,13 +85,25 @@ def resolve_for_fit(kernel: Any, sample: Sample) -> Kernel:
     K = sample.X
     if K.shape[0] != K.shape[1]:
         raise ValueError(f"with Precomputed, X must be a square Gram matrix, but has shape {K.shape}")
-    is_symmetric = in_float64(_is_symmetric, carried(constant(K)), ASYMMETRY_LIMIT)
+    is_symmetric = in_float64(_looks_symmetric, carried(constant(K)))
     sample.checks.require(is_symmetric, "with Precomputed, X must be a symmetric Gram matrix")
     return kernel
 
 
-def _is_symmetric(K: Array, limit: Array) -> Array:
-    step = max(1, len(K) // GRID_ROWS)
-    grid, band = K[::step, ::step], K[:WHOLE_ROWS]
-    worst = namespace(K).maximum(abs(grid - grid.T).max(), abs(band - K[:, :WHOLE_ROWS].T).max())
-    return (worst <= limit * abs(grid).max()) | (worst <= limit * abs(band).max())
+def _looks_symmetric(K: Array) -> Array:
+    fine, coarse = (slice(None, None, max(1, len(K) // rows)) for rows in (GRID_ROWS, WHOLE_ROWS))
+    xp, grid, band = namespace(K), K[fine, fine], K[coarse]
+    worst = xp.maximum(abs(grid - grid.T).max(), abs(band - K[:, coarse].T).max())
+    return worst <= ASYMMETRY_LIMIT * xp.maximum(abs(grid).max(), abs(band).max())
+
+
+def _equals_its_transpose(K: np.ndarray) -> bool:
+    """Whether K v is K' v for a random v. That takes one pass, in the order of memory."""
+    probe, step = np.random.default_rng(0).normal(size=len(K)), max(1, SLAB_ENTRIES // len(K))
+    right, left = np.zeros(len(K)), np.zeros(len(K))
+    with np.errstate(all="ignore"):
+        for start in range(0, len(K), step):
+            slab = K[start : start + step].astype(np.float64, copy=False)
+            right[start : start + step] = slab @ probe
+            left += probe[start : start + step] @ slab
+        return bool(abs(right - left).max() <= NEGLIGIBLE_ASYMMETRY * abs(right).max())

@@ -26,7 +26,9 @@ LOOSENESS = 2.0
 # The last band, over the goal. That step is solved all but exactly.
 LAST_BAND, LAST_LOOSENESS = 0.2, 1e-9
 # A line search ends when the slope has fallen to this fraction, or after so many trials.
-SLOPE_REDUCTION, MOST_TRIALS = 0.3, 30
+SLOPE_REDUCTION, MOST_TRIALS = 0.3, 100
+# Until the minimum is bracketed, trials differ by up to this factor.
+LEAP = 8.0
 # Where rounding keeps it from settling, the block solver takes over after this many iterations.
 MOST_ITERATIONS = 400
 
@@ -135,8 +137,10 @@ def _search(slope_at: Callable[[Array], tuple[Array, Array, Array]], descent: Ar
         slope, curvature, crossed = slope_at(search.share)
         below = jnp.where(slope < 0, search.share, search.below)
         above = jnp.where(slope < 0, search.above, search.share)
-        guess = jnp.minimum(search.share - slope / curvature, 8 * search.share)
-        share = jnp.where((guess > below) & (guess < above), guess, (below + above) / 2)
+        guess = jnp.minimum(search.share - slope / curvature, LEAP * search.share)
+        share = jnp.where(
+            (guess > below) & (guess < above), guess, jnp.where(below > 0, (below + above) / 2, above / LEAP)
+        )
         is_found = ~(jnp.abs(slope) > SLOPE_REDUCTION * descent) | (search.trials >= MOST_TRIALS)
         is_exact = (search.trials == 0) & (crossed == 0) & is_found
         return _Search(

@@ -22,6 +22,8 @@ from kgpu.solvers.stepper import LEAST_CURVATURE, LONGEST_STEP, TINY, Stepped, S
 # Each accepted step lowers the assumed curvature by this factor, so that steps lengthen as variables
 # settle on their bounds. A faster fall has more steps rejected.
 RELAXATION = 0.97
+# A step may be this many times the widest bounds. A longer one would round away the sums that it must keep.
+OVERSHOOT = 1e3
 # The most iterations in a round. Each round begins without momentum.
 ROUND_STEPS = 1000
 # The time of an iteration: per entry of the block in units of `Gram.cost`, and on a GPU in pair steps.
@@ -124,7 +126,8 @@ def _leap(block: Array, problem: DualProblem, coef: Array) -> Array:
 
 
 def _iterate(block: Array, problem: DualProblem, total: Array, scale: Array, at: _Descent) -> _Descent:
-    least = scale * jnp.maximum(np.finfo(np.float64).eps, jnp.abs(at.gradient).max() / LONGEST_STEP)
+    longest = jnp.minimum(LONGEST_STEP / scale, OVERSHOOT * (problem.upper - problem.lower).max() + TINY)
+    least = jnp.maximum(np.finfo(np.float64).eps * scale, jnp.abs(at.gradient).max() / longest)
     last = at.motion._replace(curvature=jnp.maximum(at.motion.curvature, least))
     momentum = last.streak / (last.streak + 3)
     ahead, slope = at.coef + momentum * last.velocity, at.gradient + momentum * last.drift
