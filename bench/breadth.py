@@ -216,7 +216,7 @@ def rivals(cell, peers):
         "KernelPerceptron": None,
     }
     found, home = {}, homes.get(cell.learner, "svm")
-    if "sklearn" in peers and home:
+    if "sklearn" in peers and home and (cell.learner, cell.kernel) != ("KernelPCA", "laplacian"):
         found["sklearn"] = importlib.import_module(f"sklearn.{home}")
         if (cell.learner, cell.kernel) == ("SVC", "linear"):
             found["LinearSVC"] = found["sklearn"].LinearSVC
