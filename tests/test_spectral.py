@@ -256,3 +256,14 @@ def test_a_long_fit_shows_a_bar_and_gives_way_to_ctrl_c(monkeypatch, capsys):
     with pytest.raises(KeyboardInterrupt):
         kgpu.GDA().fit(X, y)
     release.set()
+
+
+def test_a_bare_vmap_finds_few_components_as_a_plain_fit_does(monkeypatch):
+    X, gammas = blobs(600)[0], np.array([0.125, 0.25], np.float32)
+
+    def project(gamma):
+        return kgpu.KernelPCA(kgpu.RBF(gamma), n_components=2).fit(X).transform(X[:5])
+
+    expected = jax.jit(jax.vmap(project))(gammas)
+    monkeypatch.setattr(spectrum, "_eigh", None)
+    assert_close(jax.vmap(project)(gammas), expected, atol=1e-5)

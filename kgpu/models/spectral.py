@@ -11,7 +11,7 @@ import numpy as np
 from kgpu.core.arrays import Array, Tree, ceil_div, is_traced, namespace, pad_rows
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.compile import program
-from kgpu.core.derivatives import is_differentiated
+from kgpu.core.derivatives import is_differentiated, is_only_batched
 from kgpu.core.devices import device_memory
 from kgpu.core.placement import fetch
 from kgpu.core.progress import Progress
@@ -97,7 +97,8 @@ class SpectralLearner(Learner):
         data = Data.of(X, y, self, classes, checks).weigh(self.kernel, sample_weight, checks)
         learner, is_compact = _admit(self, data, checks), not is_traced(self, data)
         rows = np.arange(len(data.weight)) if is_traced(data.weight) else np.flatnonzero(data.weight)
-        arguments = learner, data, rows, checks.passed, is_differentiated(data.weight), is_compact
+        is_known = is_only_batched((self, data))
+        arguments = learner, data, rows, checks.passed, is_differentiated(data.weight), is_known, is_compact
         if is_compact:
             model = _patiently(len(rows), progress, _fit, *arguments)
         else:
@@ -183,9 +184,10 @@ def _fit(
     rows: np.ndarray,
     valid: Array,
     weight_moves: Array,
+    is_known: bool,
     is_compact: bool,
 ) -> Any:
-    shared = _decompose([learner], data, rows, weight_moves, is_compact)
+    shared = _decompose([learner], data, rows, weight_moves, is_known and not is_traced(data))
     return _finish(shared, learner, data, valid, weight_moves, is_compact)
 
 
