@@ -12,6 +12,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import kgpu
 from kgpu.models import spectral
 from kgpu.spectral import spectrum
+from kgpu.spectral.lanczos import lanczos
 from tests.support import assert_close, assert_gradient, blobs, rbf
 
 IRIS, SPECIES = datasets.load_iris(return_X_y=True)
@@ -240,6 +241,57 @@ def test_a_few_components_of_many_rows(is_ring, gamma):
     assert_close(centred @ found, found * values, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.linspace(1, 0, 400),
+        np.r_[1, 1, 1, np.linspace(0.9, 0, 397)],
+        np.r_[3, 2, 1, np.linspace(-1, -9, 397)],
+    ],
+    ids=["flat", "repeated", "mostly negative"],
+)
+def test_lanczos_across_restarts(values):
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(400, 400)))[0]
+    matrix = turn * values @ turn.T
+    with jax.enable_x64(True):
+        found = jax.device_get(lanczos(jax.numpy.asarray(matrix), 3, 3, 133, 1e-5))
+    assert found.residual <= 1e-5
+    assert_close(found.values, values[:3], atol=1e-6)
+    assert_close(found.vectors.T @ found.vectors, np.eye(3), atol=1e-12)
+    assert_close(matrix @ found.vectors, found.vectors * found.values, atol=1e-4)
+
+
+def test_the_gradient_of_a_few_components_needs_no_others(monkeypatch):
+    X, decompose = blobs(640)[0], spectrum._eigh  # No other test may share the programs for this size.
+    monkeypatch.setattr(spectrum, "_eigh", lambda matrix: [np.nan * part for part in decompose(matrix)])
+
+    def loss(arguments):
+        gamma, rows, weight = arguments
+        model = kgpu.KernelPCA(kgpu.RBF(gamma), 2).fit(rows, sample_weight=weight)
+        return (model.transform(X[:9]) ** 3).sum() + model.eigenvalues[1] / 100
+
+    assert_gradient(loss, (0.3, X, np.ones(640)))
+
+
+@jax.jit
+def first_two(matrix):
+    return spectrum.Spectrum.first(2, matrix, 0.0).leading(matrix, 2)
+
+
+@pytest.mark.parametrize("next_value", [1.0, 2 - 1e-9, 2.0], ids=["apart", "near", "tied"])
+def test_how_a_few_eigenvectors_turn(next_value):
+    random, values = np.random.default_rng(0), np.r_[3, 2, next_value, 0.8 ** np.arange(1, 510)]
+    turn, change = np.linalg.qr(random.normal(size=(512, 512)))[0], random.normal(size=(512, 512))
+    matrix, change = turn * values @ turn.T, change + change.T
+    with jax.enable_x64(True):
+        (_, vectors), (slopes, turns) = jax.device_get(jax.jvp(first_two, (matrix,), (change,)))
+    assert_close(slopes, np.diag(vectors.T @ change @ vectors), atol=1e-9)
+    for value, vector, found in zip(values, vectors.T, turns.T, strict=False):
+        inverse = np.divide(1, value - values, out=np.zeros(512), where=values != value)
+        expected = turn @ (inverse * (turn.T @ change @ vector))
+        assert np.linalg.norm(found - expected) <= 1e-4 * np.linalg.norm(expected)
+
+
 def test_a_long_fit_shows_a_bar_and_gives_way_to_ctrl_c(monkeypatch, capsys):
     (X, y), release, eigh = blobs(120), threading.Event(), spectrum._eigh
     expected = kgpu.GDA().fit(X, y).inertia
@@ -256,14 +308,3 @@ def test_a_long_fit_shows_a_bar_and_gives_way_to_ctrl_c(monkeypatch, capsys):
     with pytest.raises(KeyboardInterrupt):
         kgpu.GDA().fit(X, y)
     release.set()
-
-
-def test_a_bare_vmap_finds_few_components_as_a_plain_fit_does(monkeypatch):
-    X, gammas = blobs(600)[0], np.array([0.125, 0.25], np.float32)
-
-    def project(gamma):
-        return kgpu.KernelPCA(kgpu.RBF(gamma), n_components=2).fit(X).transform(X[:5])
-
-    expected = jax.jit(jax.vmap(project))(gammas)
-    monkeypatch.setattr(spectrum, "_eigh", None)
-    assert_close(jax.vmap(project)(gammas), expected, atol=1e-5)

@@ -11,7 +11,7 @@ import numpy as np
 from kgpu.core.arrays import Array, Tree, ceil_div, is_traced, namespace, pad_rows
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.compile import program
-from kgpu.core.derivatives import is_differentiated, is_only_batched
+from kgpu.core.derivatives import is_differentiated
 from kgpu.core.devices import device_memory
 from kgpu.core.placement import fetch
 from kgpu.core.progress import Progress
@@ -97,8 +97,7 @@ class SpectralLearner(Learner):
         data = Data.of(X, y, self, classes, checks).weigh(self.kernel, sample_weight, checks)
         learner, is_compact = _admit(self, data, checks), not is_traced(self, data)
         rows = np.arange(len(data.weight)) if is_traced(data.weight) else np.flatnonzero(data.weight)
-        is_known = is_only_batched((self, data))
-        arguments = learner, data, rows, checks.passed, is_differentiated(data.weight), is_known, is_compact
+        arguments = learner, data, rows, checks.passed, is_differentiated(data.weight), is_compact
         if is_compact:
             model = _patiently(len(rows), progress, _fit, *arguments)
         else:
@@ -114,7 +113,7 @@ class SpectralLearner(Learner):
             learners = [_admit(learner, data, Checks()) for learner, _ in run]
             heed_stop()
             rows = np.flatnonzero(data.weight)
-            shared = _patiently(len(rows), False, _decompose, learners, data, rows, np.False_, True)
+            shared = _patiently(len(rows), False, _decompose, learners, data, rows, np.False_)
             finish = functools.partial(_finish, shared)  # Not an argument, so its arrays stay on the device.
             for learner in learners:
                 model = in_float64(finish, learner, data, np.True_, np.False_, True)
@@ -159,7 +158,7 @@ class _Shared(NamedTuple):
 
 
 def _decompose(
-    learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray, weight_moves: Array, is_known: bool
+    learners: Sequence[SpectralLearner], data: Weighed, rows: np.ndarray, weight_moves: Array
 ) -> _Shared:
     first, count = learners[0], len(rows)
     # A little padding lets folds share a program. A size class would treble the time of `eigh`.
@@ -174,7 +173,7 @@ def _decompose(
     )
     spectrum, used = None, [learner.eigenvalues_used or size for learner in learners]
     if any(learner.needs_spectrum(len(space.matrix), len(learners) > 1) for learner in learners):
-        spectrum = Spectrum.first(max(used) if is_known else size, space.matrix, space.noise)
+        spectrum = Spectrum.first(max(used), space.matrix, space.noise)
     return _Shared(space, spectrum, is_finite, careful, rows, weight)
 
 
@@ -184,10 +183,9 @@ def _fit(
     rows: np.ndarray,
     valid: Array,
     weight_moves: Array,
-    is_known: bool,
     is_compact: bool,
 ) -> Any:
-    shared = _decompose([learner], data, rows, weight_moves, is_known and not is_traced(data))
+    shared = _decompose([learner], data, rows, weight_moves)
     return _finish(shared, learner, data, valid, weight_moves, is_compact)
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.compile import program
 from kgpu.core.derivatives import with_tangent, without_derivative
-from kgpu.core.devices import choices
+from kgpu.spectral.lanczos import lanczos
 
 EPS = float(np.finfo(np.float64).eps)
 # Eigenvalues this close, relative to the largest, are tied: their vectors do not turn into each other.
@@ -23,10 +23,10 @@ TIED = 1e-12
 NEARLY_TIED = 1e-7
 # Steps of Lanczos for the extreme eigenvalues. Each is a pass over the matrix.
 LANCZOS_STEPS = 32
-# On a CPU, one eigenvalue in this many is found sooner than all of them, if so many passes suffice.
-FEW, PASSES = 64, 30
-# The residual at which those are done, relative to the largest.
-RESIDUAL = 1e-11
+# One eigenvalue in this many is found sooner than all of them, unless the spectrum is flat.
+FEW = 64
+# The residuals at which those, and their derivatives, are done.
+RESIDUAL, TURN_RESIDUAL = 1e-11, 1e-9
 
 
 def _first_order(value: Tree, matrix: Array) -> Tree:
@@ -49,10 +49,11 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def first(cls, count: int, matrix: Array, noise: Array) -> Self:
-        """At least `count` of the largest, for a known matrix. With fewer than all there is no derivative."""
-        is_few = len(matrix) >= FEW * max(count, 8) and choices().lanes == 1
-        found = _by_blocks(np.asarray(matrix), count) if is_few else None
-        return cls(*found, noise) if found else cls.of(matrix, noise)
+        """At least `count` of the largest. With fewer than all, it cannot `solve`."""
+        if len(matrix) < FEW * max(count, 8):
+            return cls.of(matrix, noise)
+        values, vectors = _few(count, constant(matrix))
+        return cls(values, vectors, noise)
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
@@ -81,23 +82,19 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return values[::-1], vectors[:, ::-1]
 
 
-def _by_blocks(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The largest eigenvalues and their vectors by block Lanczos, unless the spectrum is too flat.
+def _most_passes(size: int, width: int) -> int:
+    """Products with `width` vectors that together cost a good deal less than `_eigh`."""
+    return max(30, size // (4 * max(width, 4)))
 
-    A block is as wide as the count, since from one vector Lanczos finds one copy of a repeated eigenvalue.
-    """
-    basis = images = np.zeros((0, len(matrix)))
-    block = np.random.default_rng(0).normal(size=(count + 2, len(matrix)))
-    for _ in range(min(PASSES, len(matrix) // len(block) // 2)):
-        for _ in range(2):  # If the block was already spanned, the first pass leaves only rounding.
-            block = np.linalg.qr((block - (block @ basis.T) @ basis).T)[0].T
-        basis, images = np.concatenate([basis, block]), np.concatenate([images, block := block @ matrix])
-        values, turns = np.linalg.eigh(basis @ images.T)
-        scale, values, turns = np.abs(values).max(), values[: -count - 1 : -1], turns[:, : -count - 1 : -1]
-        vectors = basis.T @ turns
-        if np.linalg.norm(images.T @ turns - vectors * values, axis=0).max() <= RESIDUAL * scale:
-            return values, vectors
-    return None
+
+@program(static_argnums=0)
+def _few(count: int, matrix: Array) -> tuple[Array, Array]:
+    found = lanczos(matrix, count, count + 2, _most_passes(len(matrix), count + 2), RESIDUAL)
+    return lax.cond(
+        found.residual <= RESIDUAL,
+        lambda: (found.values, found.vectors),
+        lambda: tuple(part[..., :count] for part in _eigh(matrix)),
+    )
 
 
 def _reciprocal_gaps(values: Array, others: Array) -> Array:
@@ -111,8 +108,44 @@ def _turn(
     leading: tuple[Array, Array], linearise: Tree, matrix: Array, spectrum: Spectrum
 ) -> tuple[Array, Array]:
     (values, vectors, _), count = _first_order(spectrum, matrix), len(leading[0])
-    change = vectors.T @ (linearise(lambda matrix, _: matrix) @ vectors[:, :count])
-    return jnp.diagonal(change), vectors @ (change * _reciprocal_gaps(values, values[:count]))
+    moved = linearise(lambda matrix, _: matrix) @ vectors[:, :count]
+    change = vectors.T @ moved
+    turned = vectors @ (change * _reciprocal_gaps(values, values[:count]))
+    if len(values) < len(matrix):
+        turned += _beyond(constant(matrix), values[:count], vectors, moved)
+    return jnp.diagonal(change), turned
+
+
+def _beyond(matrix: Array, values: Array, known: Array, right: Array) -> Array:
+    """(values_j - matrix)^-1 right_j, in the span of the eigenvectors that come after the `known` ones."""
+
+    def outside(rows: Array) -> Array:
+        return rows - rows @ known @ known.T
+
+    def shifted(rows: Array) -> Array:
+        return outside(values[:, None] * rows - rows @ matrix)
+
+    def by_spectrum(right: Array) -> Array:
+        every, vectors = _eigh(matrix)
+        return outside((right @ vectors * _reciprocal_gaps(every, values).T) @ vectors.T)
+
+    def solve(_: object, right: Array) -> Array:
+        # The rows are one system, so each is brought to the same size.
+        right = outside(right)
+        size = jnp.abs(right).max(axis=1, keepdims=True)
+        unit, scale = right / jnp.where(size > 0, size, 1), jnp.abs(values)[:, None] + 1e-300
+        found = jax.scipy.sparse.linalg.cg(
+            lambda rows: shifted(rows) / scale,
+            unit,
+            tol=TURN_RESIDUAL,
+            maxiter=2 * _most_passes(len(matrix), len(values)),
+        )[0]
+        norm = jnp.linalg.norm
+        works = norm(shifted(found) / scale - unit) <= 10 * TURN_RESIDUAL * norm(unit)
+        works &= NEARLY_TIED * norm(found) <= norm(unit)
+        return lax.cond(works, lambda: outside(found) * size / scale, lambda: by_spectrum(right))
+
+    return lax.custom_linear_solve(shifted, right.T, solve, symmetric=True).T
 
 
 def _follow(
@@ -133,37 +166,15 @@ def _follow(
     return vectors @ (within + (slopes * (vectors.T @ d_matrix @ vectors)) @ parts)
 
 
-class _Lanczos(NamedTuple):
-    basis: Array  # a row for each step
-    images: Array  # the matrix times each
-    vector: Array  # the next, before it is made orthogonal
-
-
 def extremes(matrix: Array) -> tuple[Array, Array]:
     """By Lanczos: the largest eigenvalue, as a function of the matrix, and an estimate of the least."""
-    fixed, size = constant(matrix), len(matrix)
-    steps = min(LANCZOS_STEPS, size)
-
-    def extend(step: Array, state: _Lanczos) -> _Lanczos:
-        basis, vector = state.basis, state.vector
-        for _ in range(2):
-            length = jnp.linalg.norm(vector)
-            vector = vector - (basis @ vector) @ basis
-        # If the second pass still shortens it, nothing but rounding was left.
-        is_new = jnp.linalg.norm(vector) > length / 2
-        vector = jnp.where(is_new, vector / jnp.linalg.norm(vector), 0)
-        image = fixed @ vector
-        return _Lanczos(basis.at[step].set(vector), state.images.at[step].set(image), image)
-
-    zeros, start = jnp.zeros((steps, size)), jnp.cos(jnp.arange(size, dtype=jnp.float64) ** 2)
-    end = lax.fori_loop(0, steps, extend, _Lanczos(zeros, zeros, start))
-    values, vectors = jnp.linalg.eigh(end.basis @ end.images.T)
+    found = lanczos(constant(matrix), 1, 1, LANCZOS_STEPS, 0.0)
 
     def tangent(_: Array, linearise: Tree, matrix: Array, top: Array) -> Array:
         top = _first_order(top, matrix)
         return top @ linearise(lambda matrix, _: matrix) @ top
 
-    return with_tangent(values[-1], tangent, matrix, vectors[:, -1] @ end.basis), values[0]
+    return with_tangent(found.values[0], tangent, matrix, found.vectors[:, 0]), found.least
 
 
 def cholesky_solve(matrix: Array, shift: Array, right: Array) -> tuple[Array, Array]:
