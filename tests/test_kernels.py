@@ -142,6 +142,12 @@ def test_default_gammas_follow_the_variance():
     assert_close(warped.kernel.gamma, 1 / (5 * np.tanh(data @ WEIGHTS).var()), rtol=1e-12)
 
 
+def test_a_default_gamma_that_float32_loses_is_invalid_under_jit():
+    data, y = blobs(60, 8)
+    info = jax.jit(lambda rows: kgpu.SVC().fit(rows, y).info)(1e19 * data / data.std())
+    assert info.code == kgpu.Status.INVALID_INPUT
+
+
 def test_far_apart_clusters_keep_their_digits():
     rows = np.concatenate([X + 1e8, X - 1e8])
     assert_close(kgpu.RBF(1.0)(rows), rbf(rows, rows, 1.0), atol=1e-6)

@@ -74,7 +74,9 @@ def test_other_kinds_of_kernel(name):
     kernel = kgpu.Laplacian(2.0) + 0.1 * kgpu.Linear()
     with jax.enable_x64(True):
         K, K_new = np.asarray(kernel(X)), np.asarray(kernel(NEW, X))
-    assert_close(decide(kernel, X, NEW), decide(kgpu.Precomputed(), K, K_new), atol=1e-4)
+    expected = decide(kernel, X, NEW)
+    assert_close(decide(kgpu.Precomputed(), K, K_new), expected, atol=1e-4)
+    assert_close(jax.jit(decide)(kgpu.Precomputed(), K, K_new), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", list(LEARNERS)[:7])

@@ -261,6 +261,28 @@ def test_lanczos_across_restarts(values):
     assert_close(matrix @ found.vectors, found.vectors * found.values, atol=1e-4)
 
 
+def test_small_components_beside_a_dominant_one():
+    X = np.random.default_rng(0).normal(size=(600, 30)) * np.r_[1e5, np.ones(29)]
+    model, peer = kgpu.KernelPCA(kgpu.Linear(), 3).fit(X), decomposition.PCA(3, svd_solver="full").fit(X)
+    assert_close(model.eigenvalues, peer.singular_values_**2, rtol=1e-5)
+    assert_close(np.abs(model.transform(X))[:, 1:], np.abs(peer.transform(X))[:, 1:], atol=1e-2)
+
+
+def test_a_matrix_with_no_positive_eigenvalue_has_no_components():
+    X = blobs(600)[0]
+    model = kgpu.KernelPCA(kgpu.Precomputed(), 3).fit(((X[:, None] - X) ** 2).sum(axis=2))
+    assert not np.any(model.eigenvalues)
+
+
+@pytest.mark.parametrize(("features", "gamma"), [(1, 0.5), (3, 0.5), (40, 1e5)])
+def test_a_ridge_on_a_matrix_with_few_distinct_eigenvalues(features, gamma):
+    random = np.random.default_rng(0)
+    X = random.integers(0, 2, (540, features))
+    y = X[:, 0] + random.normal(size=540) > 0.5
+    by_cholesky, by_eigh = (kgpu.GDA(kgpu.RBF(gamma), ridge=0.1, cutoff=cut).fit(X, y) for cut in (None, 0))
+    assert_close(by_cholesky.inertia, by_eigh.inertia, rtol=1e-9)
+
+
 def test_the_gradient_of_a_few_components_needs_no_others(monkeypatch):
     X, decompose = blobs(640)[0], spectrum._eigh  # No other test may share the programs for this size.
     monkeypatch.setattr(spectrum, "_eigh", lambda matrix: [np.nan * part for part in decompose(matrix)])

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.lib.stride_tricks import as_strided
 
-from kgpu.core.arrays import Array, Tree, pad_rows, size_class, untraced
+from kgpu.core.arrays import Array, Tree, is_traced, pad_rows, size_class, untraced
 from kgpu.core.devices import choices
 from kgpu.core.loops import take
 from kgpu.core.threads import spread
@@ -108,7 +108,7 @@ def to_host(value: Any) -> np.ndarray:
 def fetch(X: Array, index: Array) -> Array:
     """`X[index]`. From resident rows it is a NumPy array, made by a program for the size class of `index`."""
     if not is_resident(X) or not isinstance(index, np.ndarray):
-        return X[index]
+        return (jnp.asarray(X) if isinstance(X, np.ndarray) and is_traced(index) else X)[index]
     size, pieces = min(size_class(len(index)), FETCHED_ROWS), [np.zeros((0, *X.shape[1:]), X.dtype)]
     with untraced():
         for start in range(0, len(index), size):

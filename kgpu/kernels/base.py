@@ -48,8 +48,11 @@ class Sample(NamedTuple):
             X, weight = carried(constant(self.X)), constant(self.weight)
             variance = in_float64(_variance, X, weight)
             xp = namespace(variance)
-            self.checks.require(xp.isfinite(variance), "the variance of X overflows: scale the data")
-            gamma = (divisor * xp.where(variance > 0, self.X.shape[1] * variance, 1)) ** -power
+            with np.errstate(over="ignore"):
+                gamma = (divisor * xp.where(variance > 0, self.X.shape[1] * variance, 1)) ** -power
+            self.checks.require(
+                xp.isfinite(variance) & (gamma > 0), "the variance of X overflows: scale the data"
+            )
         return self.checks.number("gamma", gamma, sign="non-negative", features=self.X.shape[1])
 
     def is_non_negative(self) -> Array:

@@ -10,6 +10,10 @@ from kgpu.core.arrays import Array
 
 # The basis holds this many vectors, or this many blocks if that is more. When full, it drops its lower half.
 LEAST_VECTORS, LEAST_BLOCKS = 64, 8
+# A new vector that overlaps the basis by more than this was only rounding within its span, and is dropped.
+MOST_OVERLAP = 1e-13
+# Rounding keeps a residual from following eigenvalues below this share of the largest in size.
+LEAST_SHARE = 1e-4
 
 
 class Ritz(NamedTuple):
@@ -18,7 +22,7 @@ class Ritz(NamedTuple):
     values: Array
     vectors: Array
     least: Array
-    residual: Array  # the worst, relative to the largest eigenvalue in size
+    residual: Array  # the worst, each relative to its eigenvalue
 
 
 class _State(NamedTuple):
@@ -43,6 +47,7 @@ def lanczos(matrix: Array, count: int, width: int, passes: int, residual: float)
         block, basis, images = state.block, state.basis, state.images
         # If the block was already spanned, the first pass leaves only rounding.
         block = lax.fori_loop(0, 2, lambda _, new: jnp.linalg.qr((new - new @ basis.T @ basis).T)[0].T, block)
+        block *= jnp.linalg.norm(block @ basis.T, axis=1, keepdims=True) < MOST_OVERLAP
         start = jnp.where(state.filled < room, state.filled, blocks // 2 * width)
         is_kept, filled, image = (jnp.arange(room) < start)[:, None], start + width, block @ matrix
         basis = lax.dynamic_update_slice_in_dim(is_kept * basis, block, start, 0)
@@ -53,7 +58,8 @@ def lanczos(matrix: Array, count: int, width: int, passes: int, residual: float)
         values, turns = jnp.linalg.eigh(projected + jnp.diag(below))
         values, turns = values[::-1], turns[:, ::-1].T
         basis, images, least = turns @ basis, turns @ images, values[filled - 1]
-        scale = jnp.maximum(jnp.maximum(values[0], -least), np.finfo(np.float64).tiny)
+        floor = LEAST_SHARE * jnp.maximum(values[0], -least) + np.finfo(np.float64).tiny
+        scale = jnp.maximum(jnp.abs(values[:count, None]), floor)
         errors = (images[:count] - values[:count, None] * basis[:count]) / scale
         found = Ritz(values[:count], basis[:count].T, least, jnp.linalg.norm(errors, axis=1).max())
         return _State(basis, images, image, filled, state.passes + 1, found)

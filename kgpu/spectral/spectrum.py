@@ -26,7 +26,7 @@ LANCZOS_STEPS = 32
 # One eigenvalue in this many is found sooner than all of them, unless the spectrum is flat.
 FEW = 64
 # The residuals at which those, and their derivatives, are done.
-RESIDUAL, TURN_RESIDUAL = 1e-11, 1e-9
+RESIDUAL, TURN_RESIDUAL = 2e-11, 1e-9
 
 
 def _first_order(value: Tree, matrix: Array) -> Tree:
@@ -52,8 +52,7 @@ class Spectrum(NamedTuple):
         """At least `count` of the largest. With fewer than all, it cannot `solve`."""
         if len(matrix) < FEW * max(count, 8):
             return cls.of(matrix, noise)
-        values, vectors = _few(count, constant(matrix))
-        return cls(values, vectors, noise)
+        return cls(*_few(count, constant(matrix), noise))
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
@@ -88,13 +87,15 @@ def _most_passes(size: int, width: int) -> int:
 
 
 @program(static_argnums=0)
-def _few(count: int, matrix: Array) -> tuple[Array, Array]:
+def _few(count: int, matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
     found = lanczos(matrix, count, count + 2, _most_passes(len(matrix), count + 2), RESIDUAL)
-    return lax.cond(
+    values, vectors = lax.cond(
         found.residual <= RESIDUAL,
         lambda: (found.values, found.vectors),
         lambda: tuple(part[..., :count] for part in _eigh(matrix)),
     )
+    # `Spectrum.floor` will not see the negative eigenvalues, which may be the largest in size.
+    return values, vectors, jnp.maximum(noise, -len(matrix) * EPS * found.least)
 
 
 def _reciprocal_gaps(values: Array, others: Array) -> Array:
@@ -130,8 +131,8 @@ def _beyond(matrix: Array, values: Array, known: Array, right: Array) -> Array:
         return outside((right @ vectors * _reciprocal_gaps(every, values).T) @ vectors.T)
 
     def solve(_: object, right: Array) -> Array:
+        right = outside(outside(right))  # The first may leave only rounding.
         # The rows are one system, so each is brought to the same size.
-        right = outside(right)
         size = jnp.abs(right).max(axis=1, keepdims=True)
         unit, scale = right / jnp.where(size > 0, size, 1), jnp.abs(values)[:, None] + 1e-300
         found = jax.scipy.sparse.linalg.cg(
