@@ -1,4 +1,9 @@
-"""What `grad` costs in warm fits, and `vmap` beside a loop. A fifth of the rows are held out for the loss."""
+"""What `grad` costs in warm fits, and `vmap` beside a loop. A fifth of the rows are held out for the loss.
+
+Each call takes turns with what it is measured in, since a shared machine's speed drifts.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +11,20 @@ import numpy as np
 
 import kgpu
 from bench.cases import CASES
-from bench.worker import best_time, timed
+from bench.worker import REPEATS, timed
 
 BATCH = 6
+
+
+def beside(call, unit):
+    """The first and the warm time of `call`, the median of its time over `unit`'s, and its result."""
+
+    def time(function):
+        return timed(lambda: jax.block_until_ready(function()))
+
+    first, result = time(call)
+    own, other = np.transpose([(time(call)[0], time(unit)[0]) for _ in range(2 * REPEATS)])
+    return first, own.min(), np.median(own / other), result
 
 
 def measure(name, folder):
@@ -25,37 +41,22 @@ def measure(name, folder):
         decisions = kgpu.SVC(kgpu.RBF(gamma), C=C).fit(X, y).pairwise_decisions(new)
         return (abs(sign) * jax.nn.softplus(-sign * decisions)).mean()
 
-    def times(function, *arguments):
-        first, result = timed(call := lambda: jax.block_until_ready(function(*arguments)))
-        return first, best_time(call), result
+    def fit():
+        return kgpu.SVC(kgpu.RBF(gamma), C=C).fit(X, y).info
 
-    fit = times(lambda: kgpu.SVC(kgpu.RBF(gamma), C=C).fit(X, y).info)
-    yield "fit", *fit[:2], "", True
+    yield "fit", *beside(fit, fit)[:2], "", True
     expected, slope = loss(C, gamma), jax.value_and_grad(loss, (0, 1))
     for label, function in ("value_and_grad", slope), ("jit(value_and_grad)", jax.jit(slope)):
         for kind, widths in ("one gamma", gamma), ("a gamma per feature", jnp.full(X.shape[1], gamma)):
-            first, warm, (value, _) = times(function, C, widths)
-            yield (
-                f"{label}, {kind}",
-                first,
-                warm,
-                f"{warm / fit[1]:.2f} fits",
-                np.isclose(value, expected, rtol=1e-2),
-            )
+            first, warm, cost, (value, _) = beside(partial(function, C, widths), fit)
+            yield f"{label}, {kind}", first, warm, f"{cost:.2f} fits", np.isclose(value, expected, rtol=1e-2)
 
     Cs = C * np.geomspace(0.1, 3, BATCH, dtype=np.float32)
-    for label, compiled in ("{}", lambda function: function), ("jit({})", jax.jit):
-        single = compiled(loss)
-        loop = times(lambda single=single: [single(each, gamma) for each in Cs])
-        first, warm, values = times(compiled(jax.vmap(loss, (0, None))), Cs, gamma)
-        yield f"a loop of {BATCH} {label.format('loss')}", *loop[:2], "", True
-        yield (
-            label.format("vmap(loss)"),
-            first,
-            warm,
-            f"{warm / loop[1]:.2f} loops",
-            np.allclose(values, loop[2], rtol=1e-2),
-        )
+    for label, compiled in ("vmap(loss)", lambda function: function), ("jit(vmap(loss))", jax.jit):
+        loop = partial(lambda single: [single(each, gamma) for each in Cs], compiled(loss))
+        expected = loop()
+        first, warm, cost, values = beside(partial(compiled(jax.vmap(loss, (0, None))), Cs, gamma), loop)
+        yield label, first, warm, f"{cost:.2f} loops", np.allclose(values, expected, rtol=1e-2)
 
 
 def run(names, folder, peers):
