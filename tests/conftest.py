@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import jax
@@ -58,3 +59,11 @@ def _compile_quickly(request):
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def heeding_ctrl_c():
+    """A shell's background job ignores SIGINT, and the tests that interrupt a fit would then never end."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
