@@ -1,8 +1,8 @@
 """Every learner, kernel family and interface at three sizes, beside the fastest peer, on generated data.
 
 `learners`, `kernels` and `interfaces` each vary one thing about a plain RBF `SVC`. `svms-ROWS` and
-`others-ROWS` cross them, and the largest take hours. A peer stands in for `vmap` with a loop, and
-for `grad` with two more fits.
+`others-ROWS` cross them, and the largest takes an hour. A peer stands in for `vmap` with a loop, and
+for `grad` with two more fits. `race` says how slow peers are spared some of that.
 """
 
 import importlib
@@ -35,6 +35,10 @@ KERNELS = ("rbf", "linear", "poly", "sigmoid", "laplacian")
 INTERFACES = ("plain", "jit", "vmap", "grad", "sweep", "sklearn")
 # The least correlation between two libraries' answers that counts as agreement.
 LEAST_AGREEMENT = 0.999
+# A peer is slow if its plain fit takes this many seconds.
+SLOW = 2.0
+# How many of a peer's plain fits stand in for an interface.
+FITS = {"jit": 1, "sklearn": 1, "grad": 3}
 
 
 class Cell(NamedTuple):
@@ -225,22 +229,44 @@ def rivals(cell, peers):
     return found
 
 
+def race(cell, X, y, peers, earlier):
+    """By peer, its seconds and its answer, or None for the seconds if it was spared the work.
+
+    `earlier` has the results of other cells. A slow peer's plain fit is not repeated for the interfaces
+    of `FITS`, and it runs the others only if that fit took under twice the fastest peer's.
+    """
+    plain, results = earlier.get(cell._replace(interface="plain"), {}), {}
+    for name, module in rivals(cell, peers).items():
+        seconds, expected = plain.get(name, (0, None))
+        if seconds > SLOW and cell.interface in FITS:
+            results[name] = FITS[cell.interface] * seconds, expected
+        elif seconds > SLOW and seconds > 2 * min(each for each, _ in plain.values()):
+            results[name] = None, expected if cell.interface == "vmap" else None
+        else:
+            call = theirs(cell, X.astype(np.float32) if name == "onedal" else X, y, module)
+            seconds, expected = timed(call)
+            results[name] = seconds if seconds > 1 else best_time(call, patience=1), expected
+    return results
+
+
 def run(names, folder, peers):
     print("| case | rows | first, s | warm, s | peers, s | fastest over kgpu's |\n|---|--:|--:|--:|---|--:|")
-    is_right = True
+    is_right, results = True, {}
     warnings.simplefilter("ignore")
     for cell in (cell for name in names for cell in GROUPS[name] if cell.exists):
         X, y = cell.data()
         call = ours(cell, X, y)
         first, found = timed(lambda call=call: np.asarray(call()))
-        warm, times, agrees = best_time(lambda call=call: np.asarray(call()), patience=1), {}, True
-        for name, module in rivals(cell, peers).items():
-            call = theirs(cell, X.astype(np.float32) if name == "onedal" else X, y, module)
-            seconds, expected = timed(call)
-            times[name] = seconds if seconds > 1 else best_time(call, patience=1)
-            # LIBSVM is the reference. With an indefinite kernel, each library finds its own optimum.
-            if name == "sklearn" and cell.kernel != "sigmoid":
-                agrees = np.corrcoef(np.ravel(found), np.ravel(expected))[0, 1] >= LEAST_AGREEMENT
+        warm = best_time(lambda call=call: np.asarray(call()), patience=1)
+        results[cell] = race(cell, X, y, peers, results)
+        times = {name: seconds for name, (seconds, _) in results[cell].items() if seconds}
+        # The first peer with an answer is the reference: LIBSVM, unless it was spared.
+        expected = next((each for _, each in results[cell].values() if each is not None), found)
+        # With an indefinite kernel, each library finds its own optimum.
+        agrees = (
+            cell.kernel == "sigmoid"
+            or np.corrcoef(np.ravel(found), np.ravel(expected))[0, 1] >= LEAST_AGREEMENT
+        )
         is_right &= agrees
         shown = ", ".join(f"{name} {seconds:.3g}" for name, seconds in times.items())
         ratio = f"{min(times.values()) / warm:.2f}" if times else ""
