@@ -139,3 +139,30 @@ def test_a_gradient_with_jit_disabled():
     with jax.disable_jit():
         found = slope(2.0)
     assert_close(found, slope(2.0), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize(
+    ("learner", "scale", "part"),
+    [
+        (kgpu.SVC(), 1e21, "kernel's parameters"),
+        (kgpu.KernelRidge(), 1e-21, "kernel's parameters"),
+        (kgpu.SVC(kgpu.Polynomial(3, 1.0, 1e14), C=1e-42), 1e7, "coefficients"),
+    ],
+)
+def test_a_model_that_float32_would_spoil_is_refused_as_an_argument(learner, scale, part):
+    X, y = blobs(60)
+    X = scale * X.astype(np.float32)
+    model, name = learner.fit(X, y), "decision_function" if isinstance(learner, kgpu.SVC) else "predict"
+
+    def values(model, rows):
+        return getattr(model, name)(rows)
+
+    for spoilt in (
+        lambda: jax.jit(values)(model, X),
+        lambda: values(jax.jit(lambda model: model)(model), X),
+        lambda: jax.device_put(model).compact(),
+    ):
+        with pytest.raises(ValueError, match=f"cannot hold its {part}: close over"):
+            spoilt()
+    assert_close(jax.jit(lambda rows: values(model, rows))(X), values(model, X), atol=1e-4)

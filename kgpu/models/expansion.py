@@ -69,6 +69,22 @@ class Expansion:
     groups: int = static()
     is_small: bool = static()
 
+    remembered = ("beyond_float32",)
+
+    @functools.cached_property
+    def beyond_float32(self) -> tuple[str, ...]:
+        """The parts that float32 leaves would lose. Once they are lost, nothing else could tell."""
+        return _beyond_float32(self.kernel, self.coef)
+
+    def require_intact(self) -> None:
+        """Refuse to go on with numbers that were lost on the way into or out of a transformation."""
+        parts = vars(self).get("beyond_float32")
+        if parts and default_float() == np.float32 and parts != _beyond_float32(self.kernel, self.coef):
+            raise ValueError(
+                "this model has passed through JAX in float32, whose range cannot hold its "
+                f"{' and '.join(parts)}: close over the model, scale the data, or turn on jax_enable_x64"
+            )
+
     def subset(self, index: np.ndarray) -> Self:
         """The expansion on some of its points."""
         points, coef = (carried(fetch(part.joined(), index)) for part in (self.points, self.coef))
@@ -176,6 +192,21 @@ class Expansion:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
+
+
+def _beyond_float32(kernel: Kernel, coef: Any) -> tuple[str, ...]:
+    def is_beyond(leaf: Any, least: Array) -> bool:
+        if not isinstance(leaf, float | np.ndarray) or np.result_type(leaf) != np.float64:
+            return False
+        size = np.abs(leaf).max(initial=0)  # Beside this, a far smaller entry is as good as zero.
+        return bool(0 < size < least or limits.max < size < np.inf)
+
+    limits = np.finfo(np.float32)
+    found = {
+        "kernel's parameters": any(is_beyond(leaf, limits.tiny) for leaf in jax.tree.leaves(kernel)),
+        "coefficients": getattr(coef, "is_known", False) and is_beyond(coef.value, limits.tiny / limits.eps),
+    }
+    return tuple(part for part, is_so in found.items() if is_so)
 
 
 def _map_sealed(

@@ -64,7 +64,8 @@ class Model:
         return replace(self, expansion=self.expansion.subset(keep), support=np.asarray(self.support)[keep])
 
     def require_single(self) -> None:
-        """Refuse a stack of models, such as `jax.vmap` returns."""
+        """Refuse a stack of models, such as `jax.vmap` returns, and one that float32 has spoilt."""
+        self.expansion.require_intact()
         if np.ndim(self.info.code):
             raise ValueError(
                 f"this is a stack of models of shape {np.shape(self.info.code)}: call it under jax.vmap, "
