@@ -1,7 +1,6 @@
 """From scikit-learn's arguments to kgpu's, and from kgpu's errors to scikit-learn's."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,11 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from kgpu.core.checks import Checks, as_floats
-from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel, Sample
 from kgpu.kernels.dot import Linear, Polynomial, Sigmoid
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF
+from kgpu.selection.names import paths, put
 
 NO_WEIGHT = "sample_weight is all zero"
 ONE_CLASS = "fewer than two classes"
@@ -75,11 +74,11 @@ def _gamma_for(gamma: Any, X: Any) -> float:
 
 def with_field(kernel: Any, path: str, value: Any) -> Kernel:
     """`kernel` with another value for a field. The path to one in a part is as "left__gamma"."""
-    name, _, rest = path.partition("__")
-    names = [field.name for field in dataclasses.fields(kernel)] if isinstance(kernel, Kernel) else []  # type: ignore[arg-type]
-    if name not in names:
-        raise ValueError(f"Invalid parameter {name!r} for kernel {kernel!r}. Valid parameters are: {names}.")
-    return replace(kernel, **{name: with_field(getattr(kernel, name), rest, value) if rest else value})
+    steps, known = tuple(path.split("__")), list(paths(kernel))
+    if steps not in known:
+        valid = ["__".join(each) for each in known]
+        raise ValueError(f"Invalid parameter {path!r} for kernel {kernel!r}. Valid parameters are: {valid}.")
+    return put(kernel, steps, value)
 
 
 def gram_of(function: Any, X: Any, training: Any) -> np.ndarray:
