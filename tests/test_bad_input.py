@@ -22,9 +22,11 @@ def spoilt(array, value):
     [
         ({"X": spoilt(X, np.nan)}, "X contains NaN at row 1, column 2"),
         ({"X": pd.DataFrame(spoilt(X, np.inf), columns=list("abcd"))}, "X contains infinity.*column 'c'"),
-        ({"X": pd.DataFrame(spoilt(X, np.nan)).convert_dtypes()}, "X .*(missing|NaN)"),
+        ({"X": pd.DataFrame(spoilt(X, np.nan)).convert_dtypes()}, "X .*(missing|NaN).* row 1, column 2"),
         ({"X": np.ma.masked_greater(X, 1)}, "X has masked"),
-        ({"X": spoilt(X, "red")}, "X must hold only numbers.*red"),
+        ({"X": spoilt(X, "red")}, "X must hold only numbers.*red.* row 1, column 2"),
+        ({"X": pd.DataFrame(spoilt(X, "red"), columns=list("abcd"))}, "X must hold only .*column 'c'"),
+        ({"sample_weight": spoilt(ONES, "red")}, "sample_weight must hold only numbers.* row 6$"),
         ({"X": X + 0j}, "X must hold real numbers"),
         ({"X": [[1, 2], [3]], "y": [0, 1]}, "X must be a rectangular"),
         ({"X": X[:, 0]}, "X must be 2-D.*reshape"),

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace
-from kgpu.core.placement import is_resident, settled, to_host, unsharded
+from kgpu.core.placement import home, is_resident, settled, to_host, unsharded
 from kgpu.core.precision import Double, at_once, default_float
 from kgpu.core.sparse import Sparse, carried
 
@@ -97,12 +97,12 @@ class Checks:
             self.require(namespace(array).isfinite(array), f"{name} must be finite")
             return matrix
         with np.errstate(over="ignore", invalid="ignore"), _for(array):
-            suspect = not np.isfinite(array.sum())  # One pass and no copy, for the usual case.
+            # One pass and no copy, for the usual case. It takes half the time of `sum`.
+            suspect = not np.isfinite(home(array).einsum("ij->", array))
         if suspect and (bad := ~np.isfinite(array := to_host(array))).any():
             row, column = np.unravel_index(bad.argmax(), bad.shape)
             kind = "NaN" if np.isnan(array[row, column]) else "infinity (inf)"
-            names = column_names(value)
-            where = f"row {row}, column {names[column] if names else int(column)!r}"
+            where = _place((row, column), column_names(value))
             raise ValueError(f"{name} contains {kind} at {where}; drop or impute such values")
         matrix.is_checked = True
         return matrix
@@ -201,7 +201,7 @@ def _as_matrix(name: str, value: Any) -> Array:
         with _for(value):
             array = settled(value) if is_resident(value) and value.ndim == 2 else _to_array(name, value)
             fits = array.dtype == np.float32 or array.dtype.itemsize <= 2
-            array = _to_float(name, array, np.float32 if fits else np.float64)
+            array = _to_float(name, array, np.float32 if fits else np.float64, column_names(value))
     if array.ndim != 2:
         advice = f": use {name}.reshape(-1, 1) for one feature or {name}.reshape(1, -1) for one row"
         raise ValueError(
@@ -234,10 +234,26 @@ def _to_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def _to_float(name: str, array: Array, dtype: Any) -> Array:
+def _to_float(name: str, array: Array, dtype: Any, names: tuple[Any, ...] | None = None) -> Array:
     if array.dtype.kind in "cmM":
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}")
     try:
         return array.astype(dtype, copy=False)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold only numbers, with none missing: {error}") from None
+        where = f" at {_place(_first_misfit(array), names)}" if array.ndim in (1, 2) else ""
+        raise ValueError(f"{name} must hold only numbers, with none missing: {error}{where}") from None
+
+
+def _first_misfit(array: np.ndarray) -> tuple[int, ...]:
+    """The index of the first entry that is no number."""
+    for at in range(len(array)):
+        try:
+            array[at : at + 1].astype(float)
+        except (TypeError, ValueError):
+            return at, *(_first_misfit(array[at]) if array.ndim > 1 else ())
+    return (0,)
+
+
+def _place(index: tuple[Any, ...], names: tuple[Any, ...] | None) -> str:
+    row, *columns = index
+    return f"row {row}" + "".join(f", column {names[at] if names else int(at)!r}" for at in columns)
