@@ -25,6 +25,20 @@ TIGHT = kgpu.SMO(tol=1e-7)
 SPLITTER = model_selection.StratifiedKFold(3, shuffle=True, random_state=0)
 
 
+@pytest.fixture
+def dirty_buffers(monkeypatch):
+    """The solver's uncleared buffers hold NaN. This lists their shapes."""
+    shapes = []
+
+    def dirty(shape, dtype):
+        shapes.append(shape)
+        return np.full(shape, np.nan, dtype)
+
+    monkeypatch.setattr("kgpu.solvers.loop.uncleared", dirty)
+    monkeypatch.setattr("kgpu.solvers.loop.HOST_ZEROS", 1 << 16)
+    return shapes
+
+
 @pytest.mark.parametrize(
     ("rows", "features", "classes", "solver"),
     [
@@ -55,7 +69,7 @@ def test_scores_are_those_of_grid_search(rows, features, classes, solver):
 @pytest.mark.parametrize(
     ("features", "memory_mb"), [(4, 512), (4, 4), (200, 10)], ids=["stored", "working sets", "cached"]
 )
-def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb):
+def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb, dirty_buffers):
     from kgpu.models.learner import Request
 
     (X, y), gamma = blobs(1300, features), 0.01 / features
@@ -68,6 +82,23 @@ def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb):
     for (learner, weight), (model, *_) in zip(requests, kgpu.SVC.fit_each(requests, X, y), strict=True):
         assert model.info.converged
         assert true_gap(model, K, y, learner.C * weight) <= 2e-3
+    assert bool(dirty_buffers) == (memory_mb > 4)
+
+
+@pytest.mark.parametrize(
+    ("learner", "name", "values"),
+    [
+        (kgpu.NuSVC(solver=TIGHT), "nu", [0.4, 0.6]),
+        (kgpu.NuSVR(solver=TIGHT), "C", [0.1, 1]),
+        (kgpu.SVC(solver=kgpu.ProjectedGradient(tol=1e-6)), "C", [0.1, 1]),
+    ],
+)
+def test_a_chain_reads_no_row_before_it_is_stored(learner, name, values, dirty_buffers):
+    X, y = blobs(1000)
+    model = (result := kgpu.sweep(learner, X, y, {name: values}, cv=2)).best_model
+    assert dirty_buffers
+    assert result.converged.all()
+    assert_close(model.info.objective, result.best_learner.fit(X, y).info.objective, rtol=1e-6)
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -5,8 +5,6 @@ and out is written against `namespace(...)` and costs none.
 """
 
 import contextlib
-import math
-import mmap
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -16,13 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from kgpu.core.memory import paged_zeros
+
 # A NumPy array, a JAX array or a tracer: their stubs share no useful supertype.
 Array: TypeAlias = Any
 Tree: TypeAlias = Any
-
-# Padded arrays from this size on get pages of their own. XLA's CPU client takes those without a copy, and
-# padding that nothing reads takes no memory.
-_MAPPED_BYTES = 1 << 18
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
@@ -115,10 +111,7 @@ def pad_rows(array: Array, *sizes: int) -> Array:
     shape = (*sizes, *array.shape[len(sizes) :])
     if isinstance(array, jax.Array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
-    if (length := math.prod(shape) * array.dtype.itemsize) < _MAPPED_BYTES:
-        padded = np.zeros(shape, array.dtype)
-    else:
-        padded = np.frombuffer(mmap.mmap(-1, length, access=mmap.ACCESS_COPY), array.dtype).reshape(shape)
+    padded = paged_zeros(shape, array.dtype)
     padded[tuple(map(slice, array.shape))] = array
     return padded
 

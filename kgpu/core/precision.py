@@ -125,7 +125,7 @@ def float64_scope() -> Scopes:
     return Scopes(
         *(setting(value) for setting, value in _SETTINGS if setting.value != value),
         *(guard("allow") for guard in _GUARDS if guard.value not in (None, "allow")),
-        *([jax.disable_jit(False)] if jax.config.values["jax_disable_jit"] else []),
+        *([jax.disable_jit(False)] if jax.config.jax_disable_jit else []),  # type: ignore[attr-defined]
     )
 
 

@@ -50,20 +50,25 @@ class Store(NamedTuple):
     first: int
     side: int
     rows: Array = None  # each variable's row, unless they are in the matrix's own order
+    slots: Array = None  # each variable's row, where that is not also its column
 
     def block(self, variables: Array) -> Scattered:
-        rows = self._rows_of(variables)
-        return Scattered(self.values, self.first + rows * self.side, rows)
+        return Scattered(self.values, self._starts(variables), self._look_up(self.rows, variables))
 
     def product(self, vector: Columns) -> Array:
         """The product with a vector whose `rows` name variables."""
-        starts = self.first + self._rows_of(vector.rows) * self.side
+        starts = self._starts(vector.rows)
         total = fused(functools.partial(_sum_flat, self.side), self.values, vector._replace(rows=starts))
         return total if self.rows is None else take(total, self.rows)
 
-    def _rows_of(self, variables: Array) -> Array:
-        rows = variables if self.rows is None else take(self.rows, variables)
-        return rows.astype(np.int32 if len(self.values) < 2**31 else np.int64)
+    def _starts(self, variables: Array) -> Array:
+        return (
+            self.first + self._look_up(self.rows if self.slots is None else self.slots, variables) * self.side
+        )
+
+    def _look_up(self, table: Array, variables: Array) -> Array:
+        found = variables if table is None else take(table, variables)
+        return found.astype(np.int32 if len(self.values) < 2**31 else np.int64)
 
 
 def _sum_flat(side: int, values: Array, vector: Columns) -> Array:

@@ -26,7 +26,7 @@ MODEST, MODEST_HEIGHT = 2048, 256
 BLOCK, SHARING_BLOCK, SHARING_TILE = 512, 256, Tile(512, 64)
 # Below this `Gram.cost`, a cache saves too little to repay its compilation.
 CACHE_COST = 5.0
-# Fresh memory costs as much to clear as a cheap kernel does to evaluate. So a problem gets a cache as large
+# Fresh memory costs as much to get as a cheap kernel does to evaluate. So a problem gets a cache as large
 # as its whole matrix only at this `Gram.cost`, and less by the square below it, down to the floor.
 FULL_CACHE_COST = 18.0
 CACHE_FLOOR = 8_000_000

@@ -14,10 +14,10 @@ from kgpu.core.compile import program
 from kgpu.core.devices import Choices, choices
 from kgpu.core.lockstep import highest
 from kgpu.core.loops import put, when
+from kgpu.core.memory import uncleared
 from kgpu.core.placement import replicated
 from kgpu.core.threads import spares
 from kgpu.gram.operator import Gram
-from kgpu.gram.precision import SMALL
 from kgpu.solvers.method import Method
 from kgpu.solvers.problem import Limits, Problems
 from kgpu.solvers.status import Status
@@ -119,22 +119,15 @@ def _visit(plan: Plan, job: Job, stop: Array, stretch: Stretch) -> Stretch:
     return Stretch(run, turn.allowance)
 
 
-def _keeps_workspace(method: Method, problems: Problems) -> bool:
-    """A small one is sooner made again after each pause than passed in and out."""
-    return problems.is_chain or method.size > SMALL
-
-
 def _attend(
     method: Method, job: Job, is_begun: Array, allowance: Array, index: Array, state: Any, workspace: Any
 ) -> _Turn:
     gram, problems = job.gram, job.problems
     (problem, cells), follows = problems.build(index, method.size), problems.follows(index)
-    is_kept = _keeps_workspace(method, problems)
-    if is_kept:
-        is_due = ~is_begun if follows is None else ~is_begun & ~follows
-        workspace = when(is_due, functools.partial(method.workspace, gram, problem), workspace)
-    else:
-        workspace = method.workspace(gram, problem, None)
+    if problems.is_chain:
+        workspace = when(~is_begun & ~follows, lambda _: method.workspace(gram, problem), workspace)
+    else:  # It is sooner made again than passed in and out.
+        workspace = method.workspace(gram, problem)
 
     def begin(old: Any) -> Any:
         last = None
@@ -173,7 +166,7 @@ def _attend(
     )
     return _Turn(
         state=state,
-        workspace=workspace if is_kept else None,
+        workspace=workspace if problems.is_chain else None,
         cells=cells,
         values=jnp.stack([coef, problem.linear - gradient][: 1 + problems.wants_products], axis=1),
         report=jnp.stack(report),
@@ -194,9 +187,9 @@ def _first_run(plan: Plan, job: Job) -> Run:
     job = jax.tree.map(lambda leaf: leaf[0], job) if plan.stack else job
     gram = job.gram.surveyed()
     problem, _ = job.problems.build(np.int32(0), method.size)
-    workspace = method.workspace(gram, problem, None)
+    workspace = method.workspace(gram, problem)
     state = method.init(gram, problem, workspace, problem.linear, None, None)
-    workspace = workspace if _keeps_workspace(method, problems) else None
+    workspace = workspace if problems.is_chain else None
     state, workspace = _stacked((state, workspace), plan.lanes if plan.lanes > 1 else 0)
     table = jnp.zeros((math.prod(job.problems.table_shape), 1 + problems.wants_products))
     parts = state, workspace, table, jnp.zeros((job.problems.room, len(Report._fields)))
@@ -224,10 +217,15 @@ def blank_run(plan: Plan, job: Job) -> Run:
     def zeros(leaf: Any) -> Array:
         return (jnp if traced or leaf.size > HOST_ZEROS else np).zeros(leaf.shape, leaf.dtype)
 
-    # Clearing a large buffer can take as long as filling it, so take over this thread's last if it fits.
+    def fresh(leaf: Any) -> Array:
+        """Outside lockstep, a matrix in the state is a buffer: nothing is read there before it is written."""
+        is_buffer = not traced and plan == Plan(plan.method) and leaf.ndim == 2 and leaf.size > HOST_ZEROS
+        return uncleared(leaf.shape, leaf.dtype) if is_buffer else zeros(leaf)
+
+    # New pages can take as long to get as to fill, so take over this thread's last buffers if they fit.
     spare = None if traced else spares().pop("run", None)
     if spare is None or _outline(spare) != _outline((like.state, like.workspace)):
-        return jax.tree.map(zeros, like)
+        spare = jax.tree.map(fresh, (like.state, like.workspace))
     return jax.tree.map(zeros, like._replace(state=None, workspace=None))._replace(
         state=spare[0], workspace=spare[1]
     )

@@ -34,8 +34,8 @@ class Method(abc.ABC):
         """The largest piece of the Gram matrix that it holds."""
         return Tile(self.size, self.size)
 
-    def workspace(self, gram: Gram, problem: DualProblem, old: Any) -> Any:
-        """What depends only on the problem's rows. It may reuse the buffers of `old`, a spent one or None."""
+    def workspace(self, gram: Gram, problem: DualProblem) -> Any:
+        """What depends only on the problem's rows. Outside a chain it is made again after each pause."""
         return None
 
     @abc.abstractmethod

@@ -1,6 +1,6 @@
 """Working sets on a Gram matrix in memory: the user's own, or one stored for a chain of problems.
 
-With every row at hand there is nothing to shrink, cache or doubt, so the program is small.
+With its rows at hand there is nothing to shrink, cache or doubt, so the program is small.
 """
 
 import dataclasses
@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, put, steps_to_cover, take, to_front
+from kgpu.core.loops import put, steps_to_cover, take, to_front
 from kgpu.gram.operator import Gram
-from kgpu.gram.store import READ_COST, Store, row_of
+from kgpu.gram.shelf import COLUMNS, Shelf
+from kgpu.gram.store import READ_COST, row_of
 from kgpu.gram.tiles import Columns
 from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
@@ -25,9 +26,6 @@ from kgpu.solvers.stepper import Stepper
 BLOCK = 128
 # From this `Gram.cost`, their block is sooner read from the store than computed again.
 READING_COST = 1.75
-# Columns in a tile of the matrix, and rows computed at a time.
-HEIGHT = 256
-WIDTH = 128
 # The most rounds between two judgements.
 BURST = 256
 # Updates leave a little rounding in the gradient. It is recomputed before each judgement unless the
@@ -45,6 +43,8 @@ class State(NamedTuple):
     linear: Array
     kept: Array  # the positions that stay in the working set
     squared_radius: Array
+    wanted: Array  # the last working set, whose rows the shelf may lack
+    shelf: Shelf | None
 
 
 class _Burst(NamedTuple):
@@ -58,22 +58,6 @@ class Stored(Method):
     stepper: Stepper
     is_given: bool = False
 
-    def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
-        if self.is_given:
-            return None
-        chunks = steps_to_cover(problem.count, WIDTH)
-
-        def add(index: Array, store: Array) -> Array:
-            tile, first = lax.div(index, chunks), lax.rem(index, chunks) * WIDTH
-            rows, columns = cut(problem.rows, first, WIDTH), cut(problem.rows, tile * HEIGHT, HEIGHT)
-            values = gram.block(rows, gram.careful, columns)
-            return lax.dynamic_update_slice(
-                store, values, (first, tile * HEIGHT), allow_negative_indices=False
-            )
-
-        store = jnp.zeros((self.size, self.size)) if old is None else old
-        return lax.fori_loop(np.int32(0), chunks * steps_to_cover(problem.count, HEIGHT), add, store)
-
     def init(
         self,
         gram: Gram,
@@ -86,6 +70,12 @@ class Stored(Method):
         settled = product = jnp.zeros(self.size)
         if old is not None:
             settled, product = along_ray(start, old.settled, old.linear - old.gradient)
+        if self.is_given:
+            shelf = None
+        elif old is None or old.shelf is None:
+            shelf = Shelf.on(jnp.zeros((self.size, self.size)))
+        else:
+            shelf = old.shelf.emptied(~follows)
         kept, none = jnp.arange(BLOCK // 2, dtype=jnp.int32), np.float64(0)
         return State(
             start,
@@ -97,11 +87,21 @@ class Stored(Method):
             problem.linear,
             kept,
             none,
+            jnp.zeros(BLOCK, jnp.int32),
+            shelf,
         )
 
     def step(self, gram: Gram, problem: DualProblem, workspace: Array, limits: Limits, state: State) -> State:
-        tiles = steps_to_cover(problem.count, HEIGHT)
-        store = gram.given(problem.rows) if self.is_given else Store(workspace.ravel(), 0, self.size)
+        tiles, shelf = steps_to_cover(problem.count, COLUMNS), state.shelf
+        if shelf is not None:
+            pulls = problem.pulls(state.coef, state.gradient)
+            promise = (pulls - pulls.max(axis=1, keepdims=True)).max(axis=0)
+            needed = put((state.coef != 0) | (state.settled != 0), state.wanted, True)
+            shelf, before = shelf.stocked(gram, problem.rows, problem.count, needed, promise), shelf.used
+            state = state._replace(
+                work=state.work + gram.cost * self.size * (shelf.used - before), shelf=None
+            )
+        store = gram.given(problem.rows) if shelf is None else shelf.store
 
         def settle(gradient: Array, change: Columns) -> Array:
             # Past the problem's end, the store has what an earlier problem left.
@@ -109,13 +109,14 @@ class Stored(Method):
 
         def take_round(burst: _Burst) -> _Burst:
             state, left = burst
-            gap, chosen = choose(problem, state.coef, state.gradient, tiles, HEIGHT, state.kept)
+            gap, chosen = choose(problem, state.coef, state.gradient, tiles, COLUMNS, state.kept)
+            is_ready = shelf is None or ~shelf.lacks(chosen)
             before, gradient = take((state.coef, state.gradient), chosen)
             part = problem.subset(chosen).frozen(idle_slots(chosen, spare=problem.sums == 0), before)
             is_read = self.is_given or gram.cost >= READING_COST
             block = store.block(chosen) if is_read else gram.block(part.rows, gram.careful)
             limit = jnp.where(
-                gap > verdict.aim,
+                is_ready & (gap > verdict.aim),
                 jnp.minimum(self.stepper.round_steps(BLOCK), limits.max_steps - state.steps),
                 0,
             )
@@ -127,7 +128,7 @@ class Stored(Method):
                 jnp.maximum(verdict.aim, ROUND_REDUCTION * gap),
                 limit,
             )
-            moved = after != before
+            moved, radius = after != before, squared_radius(block.diagonal(), row_of(block, np.int32(0)))
             (moved_first, free_first), (count, _) = jax.vmap(to_front)(
                 jnp.stack([moved, part.is_free(after)])
             )
@@ -139,10 +140,9 @@ class Stored(Method):
                 ),
                 steps=state.steps + steps,
                 work=state.work + self.stepper.cost(BLOCK) * steps + READ_COST * store.side * count,
-                kept=take(chosen, free_first[: BLOCK // 2]),
-                squared_radius=jnp.maximum(
-                    state.squared_radius, squared_radius(block.diagonal(), row_of(block, np.int32(0)))
-                ),
+                kept=jnp.where(is_ready, take(chosen, free_first[: BLOCK // 2]), state.kept),
+                squared_radius=jnp.maximum(state.squared_radius, jnp.where(is_ready, radius, 0)),
+                wanted=chosen,
             )
             return _Burst(state, jnp.where(steps > 0, left - 1, 0))
 
@@ -157,4 +157,4 @@ class Stored(Method):
             state._replace(gradient=gradient, verdict=verdict), jnp.where(verdict.running, BURST, 0)
         )
         state = lax.while_loop(lambda burst: burst.left > 0, take_round, start).state
-        return state._replace(settled=state.coef)
+        return state._replace(settled=state.coef, shelf=shelf)

@@ -30,7 +30,7 @@ class WholeBlock(Method):
     size: int
     stepper: Stepper
 
-    def workspace(self, gram: Gram, problem: DualProblem, old: Array) -> Array:
+    def workspace(self, gram: Gram, problem: DualProblem) -> Array:
         return gram.block(problem.rows, gram.careful)
 
     def init(
