@@ -101,6 +101,12 @@ def test_a_chain_reads_no_row_before_it_is_stored(learner, name, values, dirty_b
     assert_close(model.info.objective, result.best_learner.fit(X, y).info.objective, rtol=1e-6)
 
 
+def test_debug_nans_sees_no_uncleared_buffer(dirty_buffers):
+    with jax.debug_nans(True):
+        assert kgpu.cross_validate(kgpu.SVC(), *blobs(1300), cv=2).converged.all()
+    assert not dirty_buffers
+
+
 @pytest.mark.parametrize("scaled", [False, True])
 def test_nothing_leaks_from_held_out_rows(scaled):
     rows, folds = X.copy(), list(SPLITTER.split(X, y))

@@ -217,9 +217,12 @@ def blank_run(plan: Plan, job: Job) -> Run:
     def zeros(leaf: Any) -> Array:
         return (jnp if traced or leaf.size > HOST_ZEROS else np).zeros(leaf.shape, leaf.dtype)
 
+    # With these options JAX would inspect what a buffer happens to hold.
+    is_inspected = jax.debug_nans.value or jax.debug_infs.value
+    may_skip_clearing = plan == Plan(plan.method) and not (traced or is_inspected)
+
     def fresh(leaf: Any) -> Array:
-        """Outside lockstep, a matrix in the state is a buffer: nothing is read there before it is written."""
-        is_buffer = not traced and plan == Plan(plan.method) and leaf.ndim == 2 and leaf.size > HOST_ZEROS
+        is_buffer = may_skip_clearing and leaf.ndim == 2 and leaf.size > HOST_ZEROS
         return uncleared(leaf.shape, leaf.dtype) if is_buffer else zeros(leaf)
 
     # New pages can take as long to get as to fill, so take over this thread's last buffers if they fit.

@@ -24,7 +24,8 @@ class Method(abc.ABC):
     """An algorithm, with all its shapes settled. It is hashable, and static in the compiled program.
 
     Its state is a named record with at least `coef`, `gradient`, `verdict`, `steps` and `work` (a rough
-    count of kernel values, which bounds the time between two returns to Python).
+    count of kernel values, which bounds the time between two returns to Python). A large matrix in it starts
+    as uncleared memory, so it must be written before it is read.
     """
 
     size: int  # variables, padding included
