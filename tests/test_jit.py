@@ -147,12 +147,17 @@ def test_a_gradient_with_jit_disabled():
     [
         (kgpu.SVC(), 1e21, "kernel's parameters"),
         (kgpu.KernelRidge(), 1e-21, "kernel's parameters"),
+        (
+            kgpu.KernelRidge(kgpu.RBF(np.array([1e-42, 1, 1, 1]))),
+            np.array([1e21, 1, 1, 1]),
+            "kernel's parameters",
+        ),
         (kgpu.SVC(kgpu.Polynomial(3, 1.0, 1e14), C=1e-42), 1e7, "coefficients"),
     ],
 )
 def test_a_model_that_float32_would_spoil_is_refused_as_an_argument(learner, scale, part):
     X, y = blobs(60)
-    X = scale * X.astype(np.float32)
+    X = (scale * X).astype(np.float32)
     model, name = learner.fit(X, y), "decision_function" if isinstance(learner, kgpu.SVC) else "predict"
 
     def values(model, rows):
@@ -166,3 +171,23 @@ def test_a_model_that_float32_would_spoil_is_refused_as_an_argument(learner, sca
         with pytest.raises(ValueError, match=f"cannot hold its {part}: close over"):
             spoilt()
     assert_close(jax.jit(lambda rows: values(model, rows))(X), values(model, X), atol=1e-4)
+
+
+def test_x64_carries_any_model_but_mends_none():
+    X, y = blobs(60)
+    rows = np.stack([X, 1e23 * X])
+    models = [kgpu.KernelRidge().fit(each, y) for each in rows]
+    spoilt = jax.device_put(models[1])
+    with jax.enable_x64(True):
+        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+        found = jax.vmap(lambda model, rows: model.predict(rows))(stack, rows)
+        assert_close(found[1], models[0].predict(X), atol=1e-9)
+        with pytest.raises(ValueError, match="cannot hold"):
+            spoilt.predict(rows[1])
+
+
+def test_each_output_of_a_model_must_survive_float32():
+    X, y = blobs(60)
+    model = kgpu.KernelRidge().fit(X, np.stack([y, 1e-42 * y], axis=1))
+    with pytest.raises(ValueError, match="cannot hold its coefficients"):
+        jax.jit(lambda model: model.predict(X))(model)

@@ -25,7 +25,7 @@ def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields are pytree children, unless declared `static()`.
 
     A string is always static, so that a field such as `class_weight` can hold numbers or a choice.
-    So are the cached properties that the class lists as `remembered`: facts about its known values.
+    So are the properties that the class lists as `remembered`: facts about its known values.
     """
     record: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     if record.__repr__ is object.__repr__:

@@ -40,6 +40,8 @@ SLAB_ENTRIES = 1 << 23
 # With up to this many entries in the new rows, and sums for each, NumPy is done about when a call to the
 # device would have begun. The number of points has no say, or another C could call for a new program.
 NUMPY_ENTRIES, NUMPY_ENTRIES_IF_SMALL = 32, 1024
+# Coefficients still count when they are this many times smaller than their function's largest.
+COEF_SPREAD = 1e4
 
 
 class KernelOverflow(ValueError):
@@ -69,20 +71,29 @@ class Expansion:
     groups: int = static()
     is_small: bool = static()
 
-    remembered = ("beyond_float32",)
+    remembered = ("lost",)
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        """What its leaves lack, or will in the caller's float type. The leaves themselves could not tell."""
+        return vars(self).get("lost") or (self._beyond_float32 if default_float() == np.float32 else ())
 
     @functools.cached_property
-    def beyond_float32(self) -> tuple[str, ...]:
-        """The parts that float32 leaves would lose. Once they are lost, nothing else could tell."""
-        return _beyond_float32(self.kernel, self.coef)
+    def _beyond_float32(self) -> tuple[str, ...]:
+        # Each gamma has its own feature's scale. Elsewhere, only an array's largest entries count.
+        kernel = any(
+            _is_beyond_float32(leaf, axis=() if jax.tree_util.keystr(path).endswith(".gamma") else None)
+            for path, leaf in jax.tree.leaves_with_path(self.kernel)
+        )
+        coef = getattr(self.coef, "is_known", False) and _is_beyond_float32(self.coef.value, 0, COEF_SPREAD)
+        return ("kernel's parameters",) * kernel + ("coefficients",) * coef
 
     def require_intact(self) -> None:
         """Refuse to go on with numbers that were lost on the way into or out of a transformation."""
-        parts = vars(self).get("beyond_float32")
-        if parts and default_float() == np.float32 and parts != _beyond_float32(self.kernel, self.coef):
+        if (parts := vars(self).get("lost")) and parts != self._beyond_float32:
             raise ValueError(
-                "this model has passed through JAX in float32, whose range cannot hold its "
-                f"{' and '.join(parts)}: close over the model, scale the data, or turn on jax_enable_x64"
+                f"this model has passed through JAX in float32, which cannot hold its {' and '.join(parts)}: "
+                "close over the model, scale the data, or turn on jax_enable_x64 from the start"
             )
 
     def subset(self, index: np.ndarray) -> Self:
@@ -194,19 +205,14 @@ class Expansion:
         return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
 
 
-def _beyond_float32(kernel: Kernel, coef: Any) -> tuple[str, ...]:
-    def is_beyond(leaf: Any, least: Array) -> bool:
-        if not isinstance(leaf, float | np.ndarray) or np.result_type(leaf) != np.float64:
-            return False
-        size = np.abs(leaf).max(initial=0)  # Beside this, a far smaller entry is as good as zero.
-        return bool(0 < size < least or limits.max < size < np.inf)
-
-    limits = np.finfo(np.float32)
-    found = {
-        "kernel's parameters": any(is_beyond(leaf, limits.tiny) for leaf in jax.tree.leaves(kernel)),
-        "coefficients": getattr(coef, "is_known", False) and is_beyond(coef.value, limits.tiny / limits.eps),
-    }
-    return tuple(part for part, is_so in found.items() if is_so)
+def _is_beyond_float32(leaf: Any, axis: Any, spread: float = 1.0) -> bool:
+    """Whether a known array's largest entry along `axis` is out of range, or `spread` times less is."""
+    if not isinstance(leaf, float | np.ndarray) or np.result_type(leaf) != np.float64:
+        return False
+    size, limits = np.max(np.abs(leaf), axis, initial=0), np.finfo(np.float32)
+    return bool(
+        (((size > 0) & (size < spread * limits.tiny)) | ((size > limits.max) & (size < np.inf))).any()
+    )
 
 
 def _map_sealed(
