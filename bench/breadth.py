@@ -1,7 +1,7 @@
 """Every learner, kernel family and interface at three sizes, beside the fastest peer, on generated data.
 
 `learners`, `kernels` and `interfaces` each vary one thing about a plain RBF `SVC`. `svms-ROWS` and
-`others-ROWS` cross them, and the largest takes an hour. A peer stands in for `vmap` with a loop, and
+`others-ROWS` cross them, and the largest takes hours. A peer stands in for `vmap` with a loop, and
 for `grad` with two more fits. `race` says how slow peers are spared some of that.
 """
 
