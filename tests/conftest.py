@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -15,6 +16,14 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp()
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        # Every core has a process, so splitting a compilation over the cores only adds work.
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects. Look for cycles seldom, and never among the imported libraries."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -50,6 +59,7 @@ def _forget_programs():
     """Compiled programs hold memory mappings, of which a process may have only so many."""
     yield
     jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,6 +9,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import kgpu
+import kgpu.sklearn
 from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
 
 pytestmark = pytest.mark.optimised
@@ -109,10 +110,13 @@ def awkward_problems():
     yield 1000 * X, y, kgpu.Linear(), 30, lambda X: X @ X.T
 
 
-@both_solvers
-@pytest.mark.parametrize(
+every_awkward_problem = pytest.mark.parametrize(
     ("X", "y", "kernel", "C", "gram"), list(awkward_problems()), ids=["two rows", "degree 7", "linear"]
 )
+
+
+@both_solvers
+@every_awkward_problem
 def test_problems_that_hang_libsvm_end_and_tell_the_truth(solver, X, y, kernel, C, gram):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -122,6 +126,16 @@ def test_problems_that_hang_libsvm_end_and_tell_the_truth(solver, X, y, kernel, 
         assert true_gap(model, gram(X.astype(np.longdouble)), y, C) <= 2e-3
     else:
         assert "scaling" in str(caught[0].message)
+
+
+@every_awkward_problem
+def test_so_they_do_in_an_estimator(X, y, kernel, C, gram):
+    named = {"kernel": "linear"} if isinstance(kernel, kgpu.Linear) else {"kernel": "poly", **vars(kernel)}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        estimator = kgpu.sklearn.SVC(C=C, **named).fit(X, y)
+    assert estimator.fit_status_ == len(caught) == (not estimator.model_.info.converged)
+    assert all("scal" in str(each.message).lower() for each in caught)
+    assert caught or estimator.score(X, y) == 1
 
 
 @both_sizes

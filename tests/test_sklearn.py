@@ -377,19 +377,7 @@ def test_a_failed_fit_leaves_no_model():
         estimator.predict(X)
 
 
-def test_hard_problems_end_and_tell_the_truth():
-    random = np.random.default_rng(0)
-    cube, y = np.c_[random.uniform(1, 8, (40, 3)), np.zeros(40)], random.integers(2, size=40)
-    for estimator, rows, labels in [
-        (SVC(kernel="poly", degree=2, gamma=0.5), line(0, 1) + np.array([0, 3e5, 0, 0]), [0, 1]),
-        (SVC(kernel="poly", degree=7, gamma=1000), cube, y),
-        (SVC(kernel="linear", C=30), 1000 * cube, y),
-    ]:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            estimator.fit(rows, labels)
-        assert estimator.fit_status_ == len(caught) == (not estimator.model_.info.converged)
-        assert all("scal" in str(each.message).lower() for each in caught)
-        assert caught or estimator.score(rows, labels) == 1
+def test_a_hard_margin_that_does_not_exist():
     for estimator, rows in (SVC(kernel="linear", C=np.inf), X), (SVC(C=np.inf), X[np.arange(120) // 2]):
         with pytest.warns(ConvergenceWarning, match="not separable"):
             assert estimator.fit(rows, TWO).fit_status_ == 1
