@@ -208,6 +208,15 @@ def test_other_numbers_and_a_few_more_rows_do_not_compile(rows, compilations):
     assert compilations == []
 
 
+def test_small_problems_share_the_solver_across_kernels_and_features(compilations):
+    kgpu.SVC().fit(*blobs(120))
+    compilations.clear()
+    X, y = blobs(120, 7)
+    for kernel, rows in (kgpu.Polynomial(), X.astype(np.float32)), (kgpu.Precomputed(), X @ X.T):
+        assert kgpu.SVC(kernel).fit(rows, y).info.converged
+    assert set(compilations) <= {"jit(_tabulate)"}
+
+
 def test_the_answer_does_not_depend_on_where_the_driver_pauses(monkeypatch):
     X, y = blobs(4000, classes=3)
     whole = kgpu.SVC().fit(X, y)

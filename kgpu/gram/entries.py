@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from kgpu.core.arrays import Array, Tree, constant, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, constant, namespace, pad_rows, size_class
 from kgpu.core.compile import program
 from kgpu.core.devices import choices
 from kgpu.core.loops import take
@@ -46,7 +46,7 @@ class Entries:
 
     Attributes:
         mesh: the devices that share the rows, if several do. Each computes products for its own.
-        matrix: all the values in the lowest precision of the ladder, if they are stored.
+        matrix: all the values in the lowest precision of the ladder, if they are stored or tabulated.
         lattice: the rows as small integers, if they are such. Where those are exact, `rows` is None.
     """
 
@@ -71,7 +71,7 @@ class Entries:
         lattice = lattice if lattice and (lattice.is_exact or float32) else None
         if isinstance(kernel, Precomputed):
             kernel, mesh = Lookup.of(to_host(X) if mesh else X), None
-            rows = np.minimum(np.arange(size, dtype=np.int32), count - 1)
+            rows = _row_numbers(size, count)
         elif lattice and lattice.is_exact:
             rows = None
         else:  # Padding would move rows between devices.
@@ -107,10 +107,17 @@ class Entries:
         """This matrix, surveyed, with all its values."""
         return replace(self, matrix=_whole_matrix(self))
 
+    def tabulated(self) -> Self:
+        """Only the survey and the careful values, so that one solver's program serves every kernel."""
+        matrix, survey = _tabulate(self)
+        return type(self)(
+            Precomputed(), None, None, None, (Precision.EXACT,), 0, None, survey=survey, matrix=matrix
+        )
+
     @property
     def size(self) -> int:
         """The number of rows, padding included."""
-        return len(jax.tree.leaves(self.lattice.codes if self.lattice else self.rows)[0])
+        return len(jax.tree.leaves((self.matrix, self.lattice and self.lattice.codes, self.rows))[0])
 
     @property
     def is_linear(self) -> bool:
@@ -213,9 +220,21 @@ class Entries:
         return from_owners(source, rows) if self.is_share else replicated(take(source, rows), self.mesh)
 
 
+def _row_numbers(size: int, count: Array) -> Array:
+    """Padding repeats the last row."""
+    xp = namespace(count)
+    return xp.minimum(xp.arange(size, dtype=np.int32), count - 1)
+
+
+@program()
+def _tabulate(gram: Entries) -> tuple[Array, Survey]:
+    gram = gram.surveyed()
+    return gram.block(_row_numbers(gram.size, gram.count), gram.careful), gram._surveyed
+
+
 @program()
 def _whole_matrix(gram: Entries) -> Array:
-    index = jnp.minimum(jnp.arange(gram.size, dtype=jnp.int32), gram.count - 1)
+    index = _row_numbers(gram.size, gram.count)
     slabs = index.reshape(-1, math.gcd(gram.size, TILE_UNIT))
     return lax.collapse(lax.map(lambda rows: gram.for_cache(rows, index), slabs), 0, 2)
 

@@ -55,9 +55,15 @@ class Gram(Entries):
             return subtract_scores(out, self.rows, rows, normal, span, tile.height)
         if self.matrix is None:
             return self._subtract_tiles(out, rows, span, vector, tile, precision)
+
+        def read() -> Array:
+            return out - jnp.where(in_span, take(combine_rows(self.matrix, vector, tile.width), rows), 0)
+
+        if len(self.ladder) == 1:
+            return read()
         return lax.cond(
             precision <= self.ladder[0],
-            lambda: out - jnp.where(in_span, take(combine_rows(self.matrix, vector, tile.width), rows), 0),
+            read,
             lambda: self._subtract_tiles(out, rows, span, vector, tile, precision),
         )
 

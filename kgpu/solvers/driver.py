@@ -89,11 +89,11 @@ def _solve_known(
     )
     if len(families) > 1:
         plan, job = plan._replace(stack=len(families)), _stack(is_stored, jobs)
+    elif max(plan.method.size, jobs[0].gram.size) <= SMALL and not jobs[0].gram.mesh:
+        job = jobs[0]._replace(gram=jobs[0].gram.tabulated())
     else:
-        job = jobs[0]
-        if job.gram.mesh or job.gram.size > SMALL:  # A small fit makes too few calls to repay it.
-            job = placed(job, job.gram.mesh)
-        # A small problem surveys its rows inside the one program, to save compiling a second.
+        job = placed(jobs[0], jobs[0].gram.mesh)
+        # Small problems survey their rows inside the one program, to save compiling a second.
         if is_stored or job.gram.mesh or solver.uses_float32(problems, sharers):
             job = job._replace(gram=_ready(job.gram, is_stored))
     table, reports = _supervise(plan, job, problems, count, workers, Progress(progress, "fit"))
