@@ -153,6 +153,24 @@ def test_far_apart_clusters_keep_their_digits():
     assert_close(kgpu.RBF(1.0)(rows), rbf(rows, rows, 1.0), atol=1e-6)
 
 
+@pytest.mark.parametrize("apart", [0, 30, 1e4, 1e9, 1e200])
+@pytest.mark.parametrize("gamma", [0.3, np.array([0, 0.1, 30.0])], ids=["one", "each"])
+def test_a_few_rows_in_numpy_keep_their_digits(apart, gamma):
+    rows, points = (blobs(300, 3, seed=seed)[0] for seed in (0, 1))
+    rows[::2, 1] += apart
+    points[::3, 1] += apart
+    with np.errstate(all="ignore"):
+        expected = np.exp(-(gamma * (rows[:, None] - points) ** 2).sum(axis=2))
+        assert_close(kgpu.RBF(gamma).in_numpy(points)(rows), expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("degree", [0, 2, 3])
+def test_a_polynomial_in_numpy_keeps_its_sign(degree):
+    rows = blobs(20)[0]
+    expected = (0.5 * rows @ rows.T - 1) ** degree
+    assert_close(kgpu.Polynomial(degree, 0.5, -1.0).in_numpy(rows)(rows), expected, rtol=1e-12)
+
+
 def test_a_large_formula_is_evaluated_in_batches():
     rows = np.random.default_rng(0).random((300, 40))
     assert_close(kgpu.Custom(cauchy, 2.0)(rows), 1 / (1 + 2 * cdist(rows, rows, "sqeuclidean")), rtol=1e-6)

@@ -180,6 +180,16 @@ def test_many_support_vectors_and_rows_are_tiled():
         assert_close(model.decision_function(X[:count]), expected[:count], atol=1e-4)
 
 
+@both_sizes
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_few_rows_are_predicted_as_many_are(rows, classes):
+    (X, y), new = blobs(rows, classes=classes), blobs(304, seed=1)[0]
+    model = kgpu.SVC().fit(X, y)
+    with jax.enable_x64(True):
+        few = np.concatenate([model.pairwise_decisions(part) for part in np.split(new, 38)])
+        assert_close(few, np.asarray(model.pairwise_decisions(new)), atol=1e-11)
+
+
 def test_a_model_owns_its_data_and_pickles():
     X, y = blobs(90, classes=3)
     gamma, new = np.full(4, 0.3), X.copy()

@@ -23,6 +23,8 @@ class Choices(NamedTuple):
     # New rows in a tile of a prediction (a few sizes, each a program), and support vectors.
     heights: tuple[int, ...]
     points: int
+    # The most entries of a few new rows that a large model leaves to NumPy.
+    numpy_entries: float
     # Roughly: how many times faster than a CPU it computes kernel values, and how many of them it could
     # compute while it launches a pair step. They set only how often a fit returns to Python.
     pace: float
@@ -46,6 +48,7 @@ CPU = Choices(
     product_tile=256,
     heights=(8, 256, 2048),
     points=128,
+    numpy_entries=np.inf,
     pace=1.0,
     step_latency=0.0,
     memory_share=None,
@@ -62,6 +65,7 @@ GPU = Choices(
     product_tile=2048,
     heights=(8, 512, 8192),
     points=512,
+    numpy_entries=32,
     pace=50.0,
     step_latency=1e6,
     memory_share=1 / 2,

@@ -142,8 +142,8 @@ class Kernel(abc.ABC):
         """The Gram matrix of two sets of features."""
         return self.pairwise(A, B)
 
-    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
-        """The Gram matrix of a few rows, without JAX's cost for each call. Only if `has_numpy`."""
+    def in_numpy(self, Z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From a few rows to their values against Z, without JAX's cost for each call. See `has_numpy`."""
         raise NotImplementedError
 
     def rounding(self, features: Tree) -> Rounding:
@@ -223,7 +223,7 @@ def widest(tree: Tree) -> Tree:
 
 def root_of_weights(weights: Array) -> Array:
     """The square root. At zero it is tiny instead, so that products of two have the right derivative."""
-    return jnp.where(weights == 0, weights + 1e-200, weights) ** 0.5
+    return namespace(weights).where(weights == 0, weights + 1e-200, weights) ** 0.5
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Kernels that are a function of the dot product."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ def inner_products(A: Array, B: Array) -> Array:
     """A B', at the full precision of the type."""
     if isinstance(A, Sparse):
         return sparse_products(A, B)
+    if isinstance(A, np.ndarray) and isinstance(B, np.ndarray):
+        return A @ B.T
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
@@ -58,8 +61,8 @@ class DotProductKernel(Kernel):
     def cross(self, A: Array, B: Array) -> Array:
         return self.profile(inner_products(A, B))
 
-    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
-        return self.profile((X * self.weights) @ Z.T)
+    def in_numpy(self, Z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda X: self.profile((X * self.weights) @ Z.T)
 
     def rounding(self, features: Array) -> Rounding:
         return self.rounding_at((entries(features) ** 2).sum(axis=1))
@@ -109,7 +112,10 @@ class Polynomial(_AffineKernel):
         return self.resolve_affine(sample)
 
     def profile(self, product: Array) -> Array:
-        return (product + self.coef0) ** int(self.degree)
+        base, degree = product + self.coef0, int(self.degree)
+        if isinstance(base, np.ndarray):  # NumPy takes fifty times as long over a negative base.
+            return np.copysign(abs(base) ** degree, base if degree % 2 else 1)
+        return base**degree
 
     def rounding_at(self, squared_norm: Array) -> Rounding:
         size = lax.integer_pow(squared_norm + jnp.abs(self.coef0), int(self.degree))

@@ -1,6 +1,7 @@
 """Kernels that are a function of the Euclidean distance r = |x - z|."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,6 +20,9 @@ from kgpu.kernels.dot import inner_products
 # At a cusp, a product will not do for distinct rows whose squared distance is below this fraction of their
 # squared norms. A larger value means less error, and more tiles that must subtract instead.
 CLOSE = 1e-6
+# In NumPy, subtract the pairs whose rounding a product would amplify more than this, and hold about so many
+# differences at a time.
+NUMPY_AMPLIFICATION, NUMPY_DIFFERENCES = 100, 1 << 16
 
 
 class Points(NamedTuple):
@@ -84,8 +88,7 @@ class RadialKernel(Kernel):
         return Points(coordinates, (entries(coordinates) ** 2).sum(axis=1), *extras)
 
     def cross(self, A: Points, B: Points) -> Array:
-        norms = A.squared_norm[:, None] + B.squared_norm
-        squared = jnp.maximum(norms - 2 * inner_products(A.coordinates, B.coordinates), 0)
+        squared, norms = _squared_distances(A, B)
         if not self.has_cusp:
             return self.profile(squared)
         is_close = squared <= CLOSE * norms
@@ -96,14 +99,31 @@ class RadialKernel(Kernel):
             lambda: self.profile(jnp.where(is_same, 0, squared)),
         )
 
-    def in_numpy(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
-        apart = X[:, None] - Z
-        return self.profile(np.square(apart, out=apart) @ np.broadcast_to(self.weights, X.shape[1:]))
+    def in_numpy(self, Z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        centre = Z.sum(axis=0, keepdims=True) / max(len(Z), 1)
+        points, step = self.embed(Z, centre), max(1, NUMPY_DIFFERENCES // Z.shape[1])
+
+        def values(X: np.ndarray) -> np.ndarray:
+            squared, norms = _squared_distances(self.embed(X, centre), points)
+            if not norms.max(initial=0) <= NUMPY_AMPLIFICATION:
+                doubtful = np.flatnonzero(~(norms / (1 + squared) <= NUMPY_AMPLIFICATION))
+                for start in range(0, len(doubtful), step):
+                    row, column = np.divmod(doubtful[start : start + step], len(Z))
+                    squared[row, column] = (self.weights * (X[row] - Z[column]) ** 2).sum(axis=1)
+            return self.profile(squared)
+
+        return values
 
     def rounding(self, features: Points) -> Rounding:
         norm = features.squared_norm
         amplification = jnp.sqrt(lax.stop_gradient(norm) / CLOSE) if self.has_cusp else 2 * norm
         return Rounding(self.profile(jnp.zeros_like(norm)), 1 + amplification)
+
+
+def _squared_distances(A: Points, B: Points) -> tuple[Array, Array]:
+    """By a product; and each pair's sum of squared norms, to which the rounding is in proportion."""
+    norms = A.squared_norm[:, None] + B.squared_norm
+    return namespace(norms).maximum(norms - 2 * inner_products(A.coordinates, B.coordinates), 0), norms
 
 
 def _fingerprint(rows: Array) -> Array:

@@ -1,6 +1,7 @@
 """What every learner fits: f(x) = k(x, points) @ coef + intercept."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -37,9 +38,9 @@ from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
-# With up to this many entries in the new rows, and sums for each, NumPy is done about when a call to the
-# device would have begun. The number of points has no say, or another C could call for a new program.
-NUMPY_ENTRIES, NUMPY_ENTRIES_IF_SMALL = 32, 1024
+# With up to this many new rows, and sums for each, NumPy is done sooner than a call to the device. The
+# number of points has no say, or another C could call for a new program.
+NUMPY_SHAPE, NUMPY_SHAPE_IF_SMALL = (8, 128), (256, 1024)
 # Coefficients still count when they are this many times smaller than their function's largest.
 COEF_SPREAD = 1e4
 
@@ -118,11 +119,10 @@ class Expansion:
         return replace(self, precision=self.careful).map(self.points, finish, *args)
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
-        most = NUMPY_ENTRIES_IF_SMALL if self.is_small else NUMPY_ENTRIES
-        if self.kernel.has_numpy and isinstance(X, np.ndarray) and max(X.size, self._sums) <= most:
-            kernel, points, by_group = self._on_host
+        if self._suits_numpy(X):
             with np.errstate(all="ignore"):
-                sums = kernel.in_numpy(X.astype(np.float64), points) @ by_group
+                values, by_group = self._on_host
+                sums = values(X.astype(np.float64)) @ by_group
                 return finish(sums.reshape(len(X), self.groups, -1), *args)
         kernel, anchors, slabs = self._on_device()
         height = self._height(X)
@@ -147,6 +147,16 @@ class Expansion:
     def _sums(self) -> int:
         return self.groups * self.coef.shape[1]
 
+    def _suits_numpy(self, X: Array) -> bool:
+        rows, sums = NUMPY_SHAPE_IF_SMALL if self.is_small else NUMPY_SHAPE
+        return (
+            self.kernel.has_numpy
+            and isinstance(X, np.ndarray)
+            and len(X) <= rows
+            and self._sums <= sums
+            and (self.is_small or X.size <= choices().numpy_entries)
+        )
+
     def _height(self, X: Array) -> int:
         widest = max(entries(X).shape[1], self._sums)
         least, *others = choices().heights
@@ -157,18 +167,15 @@ class Expansion:
         return ladder_for(self.kernel, anchors, height if self.is_small else SMALL, float32)
 
     @functools.cached_property
-    def _on_host(self) -> tuple[Kernel, np.ndarray, np.ndarray]:
-        """The kernel, the points in use, and a column of coefficients for each sum."""
+    def _on_host(self) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+        """The kernel against the points in use, and a column of coefficients for each sum."""
 
         def build(kernel: Kernel, points: Array, coef: np.ndarray, group: np.ndarray) -> Tree:
             used = np.flatnonzero(coef.any(axis=1))
             by_group = np.zeros((len(used), self.groups, coef.shape[1]))
             by_group[np.arange(len(used)), group[used]] = coef[used]
-            return (
-                kernel,
-                fetch(points, used).astype(np.float64),
-                by_group.reshape(-1, self._sums),
-            )
+            rows = fetch(points, used).astype(np.float64, copy=False)
+            return kernel.in_numpy(rows), by_group.reshape(-1, self._sums)
 
         return in_float64(build, self.kernel, self.points, self.coef, self.group)
 

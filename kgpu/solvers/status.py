@@ -93,8 +93,7 @@ class Info:
     @property
     def converged(self) -> Any:
         """Whether the gap, recomputed in float64, is at most twice `tol`."""
-        converged = self.code == int(Status.CONVERGED)
-        return bool(converged) if self._is_single else converged
+        return self.status == int(Status.CONVERGED)
 
     @property
     def status(self) -> Any:
