@@ -94,7 +94,7 @@ def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb, dirty_buffe
     ],
 )
 def test_a_chain_reads_no_row_before_it_is_stored(learner, name, values, dirty_buffers):
-    X, y = blobs(1000)
+    X, y = blobs(1300)
     model = (result := kgpu.sweep(learner, X, y, {name: values}, cv=2)).best_model
     assert dirty_buffers
     assert result.converged.all()

@@ -24,8 +24,6 @@ from kgpu.solvers.problem import DualProblem, Problems
 from kgpu.solvers.projection import find_shift
 from tests.support import assert_close, blobs, both_sizes, both_solvers, rbf, true_gap
 
-pytestmark = pytest.mark.optimised
-
 
 @pytree
 class OneProblem(Problems):

@@ -12,8 +12,6 @@ from sklearn.svm import SVC
 import kgpu
 from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
 
-pytestmark = pytest.mark.optimised
-
 TIGHT = kgpu.SMO(tol=1e-7)
 LINE, THIRDS = np.array([[0.0], [1], [5], [6], [10], [11]]), np.array([0, 0, 1, 1, 2, 2])
 
