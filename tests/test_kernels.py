@@ -8,6 +8,7 @@ from sklearn.metrics import pairwise
 from sklearn.svm import SVC
 
 import kgpu
+from kgpu.core.pytree import pytree
 from tests.support import assert_close, blobs, rbf, true_gap
 
 x, z = [[0.2, 0.5, 0.9]], [[0.7, 0.5, 0.1]]
@@ -169,6 +170,23 @@ def test_a_polynomial_in_numpy_keeps_its_sign(degree):
     rows = blobs(20)[0]
     expected = (0.5 * rows @ rows.T - 1) ** degree
     assert_close(kgpu.Polynomial(degree, 0.5, -1.0).in_numpy(rows)(rows), expected, rtol=1e-12)
+
+
+def test_a_few_rows_keep_an_exact_tie():
+    model = kgpu.KernelPerceptron(kgpu.RBF(0.6)).fit([[0.0], [2.0], [12.0], [15.0]], [0, 1, 0, 1])
+    assert abs(model.decision_function([[1.0]])) < 1e-30
+
+
+def test_a_few_rows_follow_a_subclass():
+    @pytree
+    class Doubled(kgpu.RBF):
+        def formula(self, x, z):
+            return 2 * super().formula(x, z)
+
+    rows, y = blobs(120)
+    model = kgpu.SVC(Doubled(0.5)).fit(rows, y)
+    expected = 2 * rbf(rows[:3], model.support_vectors, 0.5) @ model.dual_coef + model.intercept
+    assert_close(model.decision_function(rows[:3]), expected, atol=1e-5)
 
 
 def test_a_large_formula_is_evaluated_in_batches():

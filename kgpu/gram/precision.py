@@ -12,11 +12,8 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, is_traced
 from kgpu.core.lockstep import highest
 from kgpu.core.precision import cast
-from kgpu.kernels.base import Kernel
+from kgpu.kernels.base import FEW_FEATURES, Kernel
 
-# Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
-# quicker to compile.
-FEW_FEATURES = 16
 # Below this many rows a problem is small: one float64 block, whose program compiles in half the time.
 SMALL = 768
 

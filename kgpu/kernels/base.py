@@ -26,6 +26,9 @@ FOLDED_ENTRIES = 16
 ANCHORS = 64
 # Above this amplification of rounding, even a float64 product loses digits that a large C needs.
 AMPLIFICATION_LIMIT = 1e6
+# Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
+# quicker to compile.
+FEW_FEATURES = 16
 
 
 class Rounding(NamedTuple):
@@ -96,6 +99,10 @@ class Kernel(abc.ABC):
     folds: ClassVar[bool] = False
     # Whether `in_numpy` works, which it does for a family's kernel whose profile goes by `namespace`.
     has_numpy: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.has_numpy = vars(cls).get("has_numpy", False)  # A subclass may have another formula.
 
     @abc.abstractmethod
     def formula(self, x: Tree, z: Tree) -> Array:

@@ -62,7 +62,8 @@ class DotProductKernel(Kernel):
         return self.profile(inner_products(A, B))
 
     def in_numpy(self, Z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda X: self.profile((X * self.weights) @ Z.T)
+        columns = Z.astype(np.float64, copy=False).T
+        return lambda X: self.profile((X * self.weights) @ columns)
 
     def rounding(self, features: Array) -> Rounding:
         return self.rounding_at((entries(features) ** 2).sum(axis=1))
@@ -89,8 +90,6 @@ class _AffineKernel(DotProductKernel):
     gamma: Any
     coef0: Any
 
-    has_numpy = True
-
     @property
     def weights(self) -> Array:
         return self.gamma
@@ -106,6 +105,8 @@ class Polynomial(_AffineKernel):
     degree: int = static(default=3)
     gamma: Any = None
     coef0: Any = 1.0
+
+    has_numpy = True
 
     def resolve(self, sample: Sample) -> Self:
         check_integer("degree", self.degree, 0)
@@ -128,6 +129,8 @@ class Sigmoid(_AffineKernel):
 
     gamma: Any = None
     coef0: Any = 0.0
+
+    has_numpy = True
 
     def resolve(self, sample: Sample) -> Self:
         return self.resolve_affine(sample)

@@ -14,15 +14,23 @@ from kgpu.core.checks import Checks, check_choice
 from kgpu.core.lockstep import highest
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.sparse import Sparse, entries
-from kgpu.kernels.base import Kernel, Rounding, Sample, fold, root_of_weights
+from kgpu.kernels.base import (
+    AMPLIFICATION_LIMIT,
+    FEW_FEATURES,
+    Kernel,
+    Rounding,
+    Sample,
+    fold,
+    root_of_weights,
+)
 from kgpu.kernels.dot import inner_products
 
 # At a cusp, a product will not do for distinct rows whose squared distance is below this fraction of their
 # squared norms. A larger value means less error, and more tiles that must subtract instead.
 CLOSE = 1e-6
-# In NumPy, subtract the pairs whose rounding a product would amplify more than this, and hold about so many
-# differences at a time.
-NUMPY_AMPLIFICATION, NUMPY_DIFFERENCES = 100, 1 << 16
+# In NumPy, subtract pairs of few features whose rounding a product would amplify more than this, and hold
+# about so many differences at a time.
+NUMPY_AMPLIFICATION, NUMPY_DIFFERENCES = 100, 1 << 14
 
 
 class Points(NamedTuple):
@@ -100,16 +108,20 @@ class RadialKernel(Kernel):
         )
 
     def in_numpy(self, Z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        centre = Z.sum(axis=0, keepdims=True) / max(len(Z), 1)
-        points, step = self.embed(Z, centre), max(1, NUMPY_DIFFERENCES // Z.shape[1])
+        features, centre = Z.shape[1], Z.sum(axis=0, dtype=np.float64, keepdims=True) / max(len(Z), 1)
+        points, step = self.embed(Z, centre), max(1, NUMPY_DIFFERENCES // features)
+        weights = np.broadcast_to(self.weights, features)
+        limit = NUMPY_AMPLIFICATION if features <= FEW_FEATURES else AMPLIFICATION_LIMIT
 
         def values(X: np.ndarray) -> np.ndarray:
+            if len(X) * len(Z) <= step:  # This is as quick, and keeps exact ties.
+                return self.profile((X[:, None] - Z) ** 2 @ weights)
             squared, norms = _squared_distances(self.embed(X, centre), points)
-            if not norms.max(initial=0) <= NUMPY_AMPLIFICATION:
-                doubtful = np.flatnonzero(~(norms / (1 + squared) <= NUMPY_AMPLIFICATION))
+            if not norms.max(initial=0) <= limit:
+                doubtful = np.flatnonzero(~(norms / (1 + squared) <= limit))
                 for start in range(0, len(doubtful), step):
                     row, column = np.divmod(doubtful[start : start + step], len(Z))
-                    squared[row, column] = (self.weights * (X[row] - Z[column]) ** 2).sum(axis=1)
+                    squared[row, column] = (X[row] - Z[column]) ** 2 @ weights
             return self.profile(squared)
 
         return values

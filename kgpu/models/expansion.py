@@ -19,7 +19,7 @@ from kgpu.core.arrays import (
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import choices, default_device
 from kgpu.core.lockstep import even_width
-from kgpu.core.placement import fetch, placed, window
+from kgpu.core.placement import fetch, placed, to_host, window
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.seal import in_float64
@@ -38,7 +38,7 @@ from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums
 # The most points in one call, and the most entries that a call's points or new rows may have.
 SLAB_POINTS = 8192
 SLAB_ENTRIES = 1 << 23
-# With up to this many new rows, and sums for each, NumPy is done sooner than a call to the device. The
+# With up to this many new rows, and sums for each, NumPy is mostly done sooner than the device. The
 # number of points has no say, or another C could call for a new program.
 NUMPY_SHAPE, NUMPY_SHAPE_IF_SMALL = (8, 128), (256, 1024)
 # Coefficients still count when they are this many times smaller than their function's largest.
@@ -174,7 +174,7 @@ class Expansion:
             used = np.flatnonzero(coef.any(axis=1))
             by_group = np.zeros((len(used), self.groups, coef.shape[1]))
             by_group[np.arange(len(used)), group[used]] = coef[used]
-            rows = fetch(points, used).astype(np.float64, copy=False)
+            rows = to_host(points) if len(used) == len(coef) else fetch(points, used)
             return kernel.in_numpy(rows), by_group.reshape(-1, self._sums)
 
         return in_float64(build, self.kernel, self.points, self.coef, self.group)
