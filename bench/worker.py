@@ -14,6 +14,8 @@ from bench.cases import CASES
 QUERY_ROWS = 10_000
 # Warm fits repeat up to this often, while they have taken less than this many seconds in all.
 REPEATS, PATIENCE = 5, 6.0
+# Very short calls repeat for this many seconds, since the best of a few is mostly noise.
+LEAST_SECONDS = 0.1
 # The peers get the better of their default kernel cache and a large one, in MB.
 CACHES = (200, 4000)
 
@@ -26,7 +28,7 @@ def timed(function):
 
 def best_time(function, patience=PATIENCE):
     times = []
-    while len(times) < REPEATS and sum(times) < patience:
+    while (len(times) < REPEATS and sum(times) < patience) or sum(times) < LEAST_SECONDS:
         times.append(timed(function)[0])
     return min(times)
 
