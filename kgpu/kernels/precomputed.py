@@ -21,7 +21,7 @@ ASYMMETRY_LIMIT, NEGLIGIBLE_ASYMMETRY = 1e-3, 1e-13
 # The first is checked on a grid of about this many rows and columns, and on so many whole rows.
 GRID_ROWS, WHOLE_ROWS = 256, 16
 # The second is checked on every entry, so many at a time, which stay in the cache.
-SLAB_ENTRIES = 1 << 16
+SLAB_ENTRIES = 1 << 19
 # A larger matrix is read where it lies. That saves a copy, but each size is then a program of its own.
 MOST_COPIED_ROWS = 4096
 

@@ -113,15 +113,18 @@ class RadialKernel(Kernel):
         weights = np.broadcast_to(self.weights, features)
         limit = NUMPY_AMPLIFICATION if features <= FEW_FEATURES else AMPLIFICATION_LIMIT
 
+        def by_subtraction(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+            return (A - B) ** 2 @ weights
+
         def values(X: np.ndarray) -> np.ndarray:
             if len(X) * len(Z) <= step:  # This is as quick, and keeps exact ties.
-                return self.profile((X[:, None] - Z) ** 2 @ weights)
+                return self.profile(by_subtraction(X[:, None], Z))
             squared, norms = _squared_distances(self.embed(X, centre), points)
             if not norms.max(initial=0) <= limit:
                 doubtful = np.flatnonzero(~(norms / (1 + squared) <= limit))
                 for start in range(0, len(doubtful), step):
                     row, column = np.divmod(doubtful[start : start + step], len(Z))
-                    squared[row, column] = (X[row] - Z[column]) ** 2 @ weights
+                    squared[row, column] = by_subtraction(X[row], Z[column])
             return self.profile(squared)
 
         return values
