@@ -141,7 +141,7 @@ def _attend(
 
     def step(state: Any) -> Any:
         new = method.step(gram, problem, workspace, job.limits, state)
-        if choices().lanes == 1:
+        if method.rests or choices().lanes == 1:
             return new
         return jax.tree.map(functools.partial(jnp.where, state.verdict.running), new, state)
 

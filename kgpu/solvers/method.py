@@ -1,7 +1,7 @@
 """What the driver asks of a solver."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +29,8 @@ class Method(abc.ABC):
     """
 
     size: int  # variables, padding included
+    # Whether `step` leaves a finished state as it is, while others in lockstep go on.
+    rests: ClassVar[bool] = False
 
     @property
     def tile(self) -> Tile:

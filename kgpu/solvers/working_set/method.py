@@ -29,6 +29,8 @@ PAYMENT = 3e8
 class WorkingSet(Method):
     shapes: Shapes
 
+    rests = True
+
     @property
     def size(self) -> int:  # type: ignore[override]
         return self.shapes.size
