@@ -147,7 +147,7 @@ def true_gap(X, y, model, C):
     import jax.numpy as jnp
 
     from bench.reference import gap_and_objective
-    from kgpu.core.precision import float64_scope
+    from kgpu.core.scope import float64_scope
 
     with float64_scope():
         return gap_and_objective(X, y, model.support, model.dual_coef, C, model.kernel.gamma, jnp)[0]

@@ -9,6 +9,7 @@ import pytest
 from sklearn.svm import SVC
 
 import kgpu
+from bench.deep import accuracies
 from tests.support import assert_close, assert_gradient, blobs, rbf
 
 EXACT = kgpu.SMO(tol=1e-12)
@@ -246,8 +247,6 @@ def test_a_failed_fit_has_a_nan_gradient():
 
 
 def test_a_small_network_trained_through_the_fit_beats_rbf():
-    from bench.deep import accuracies
-
     plain, deep = accuracies()
     assert deep > plain + 0.1
 

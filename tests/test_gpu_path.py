@@ -10,7 +10,7 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
 import kgpu
 from kgpu.core.devices import CPU, GPU, choosing
-from kgpu.core.precision import float64_scope
+from kgpu.core.scope import float64_scope
 from kgpu.solvers import driver, pairs
 from kgpu.solvers.pallas import walk_in_one_kernel
 from kgpu.solvers.problem import DualProblem

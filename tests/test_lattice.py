@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import kgpu
-from kgpu.core.precision import float64_scope
+from kgpu.core.scope import float64_scope
 from kgpu.gram.lattice import Lattice
 from tests.support import assert_close, blobs, rbf, true_gap
 

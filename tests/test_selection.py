@@ -15,6 +15,7 @@ from sklearn.svm import SVC
 
 import kgpu
 from kgpu.core.folds import make_folds
+from kgpu.models.learner import Request
 from kgpu.selection import trials
 from tests.support import assert_close, blobs, rbf, true_gap
 
@@ -70,8 +71,6 @@ def test_scores_are_those_of_grid_search(rows, features, classes, solver):
     ("features", "memory_mb"), [(4, 512), (4, 4), (200, 10)], ids=["stored", "working sets", "cached"]
 )
 def test_every_fit_of_a_chain_keeps_the_promise(features, memory_mb, dirty_buffers):
-    from kgpu.models.learner import Request
-
     (X, y), gamma = blobs(1300, features), 0.01 / features
     weights = [1.0 * (np.arange(1300) % 3 != fold) for fold in range(2)]
     learners = [

@@ -14,8 +14,8 @@ from scipy.optimize import brentq
 from sklearn import svm
 
 import kgpu
-from kgpu.core.precision import float64_scope
 from kgpu.core.pytree import pytree
+from kgpu.core.scope import float64_scope
 from kgpu.core.seal import in_float64
 from kgpu.kernels import precomputed
 from kgpu.models import twins

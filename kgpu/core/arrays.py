@@ -7,7 +7,7 @@ and out is written against `namespace(...)` and costs none.
 import contextlib
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jax.extend.core import get_opaque_trace_state
 from kgpu.core.memory import paged_zeros
 
 # A NumPy array, a JAX array or a tracer: their stubs share no useful supertype.
-Array: TypeAlias = Any
-Tree: TypeAlias = Any
+type Array = Any
+type Tree = Any
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()

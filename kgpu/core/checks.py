@@ -11,7 +11,8 @@ import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace
 from kgpu.core.placement import home, is_resident, settled, to_host, unsharded
-from kgpu.core.precision import Double, at_once, default_float
+from kgpu.core.precision import Double, default_float
+from kgpu.core.scope import at_once
 from kgpu.core.sparse import Sparse, carried
 
 

@@ -12,10 +12,8 @@ from kgpu.core.arrays import is_traced
 from kgpu.core.threads import count_sharers
 
 # These apply to one program each and change no global setting; other backends ignore them. Full-width
-# vectors speed up pair steps on AVX-512. The older code generator, gone after jax 0.10, compiles faster.
+# vectors speed up pair steps on AVX-512.
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_llvm_disable_expensive_passes": True}
-if jax.__version_info__ < (0, 11):
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 # A function's programs for a device are all dropped when it needs more than this many. Each holds megabytes,
 # and hundreds of the memory mappings of which a process may have only so many.

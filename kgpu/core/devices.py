@@ -14,7 +14,7 @@ class Choices(NamedTuple):
     burst: int
     # Steps written out in the body of that loop, which lets a GPU's compiler merge their launches.
     unroll: int
-    # Coordinates that a formula folds in one pass over a tile. From jax 0.11, several are slower on a CPU.
+    # Coordinates that a formula folds in one pass over a tile. Several are slower on a CPU.
     coordinates: int
     # The most rows, and the columns, of the piece of the Gram matrix that a solver computes at once.
     tile: tuple[int, int]
@@ -43,7 +43,7 @@ CPU = Choices(
     lanes=1,
     burst=8,
     unroll=1,
-    coordinates=8 if jax.__version_info__ < (0, 11) else 1,
+    coordinates=1,
     tile=(1024, 128),
     product_tile=256,
     heights=(8, 256, 2048),

@@ -3,12 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from kgpu.core.arrays import Array, Tree
 from kgpu.core.devices import choices
@@ -78,23 +76,3 @@ def argmax(values: Array) -> Array:
     # On a CPU, XLA vectorises this fold of slices, but not a long reduction.
     lanes = math.gcd(len(values), 32) if choices().lanes == 1 else len(values)
     return functools.reduce(lax.max, lax.split(keys, [lanes] * (len(values) // lanes))).max() & mask
-
-
-def fused(function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Call `function`, asking XLA's CPU backend to compile it into one native routine.
-
-    A loop of small operations otherwise pays the runtime's dispatch for each, which costs more than the
-    arithmetic. From jax 0.12 the compiler does this unasked. The function must hold nothing that XLA
-    hands to a library (a matrix product, sort, scatter, or reduction of 4,096 floats or more), and must use
-    every argument: XLA aborts on a routine with an idle parameter. A batch in lockstep is too large for it.
-    """
-    if jax.__version_info__ >= (0, 12) or choices().lanes > 1:
-        return function(*args)
-    call = jax.jit(function)
-
-    def on_cpu(*args: Any) -> Tree:
-        # The barrier keeps constants from being folded in, which would leave their parameters idle.
-        result = call(*lax.optimization_barrier(args))
-        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-
-    return lax.platform_dependent(*args, cpu=on_cpu, default=call)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Scopes, Tree, is_traced, untraced
+from kgpu.core.arrays import Array, Tree, is_traced, untraced
 
 
 def default_float() -> np.dtype:
@@ -103,35 +103,6 @@ def is_float(leaf: Any) -> bool:
 def cast(tree: Tree, dtype: Any) -> Tree:
     """`tree` with its float leaves in `dtype`."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
-
-
-# What float64 code needs of JAX's settings: every product at its full precision (no TF32), and none of the
-# strict modes that a user may have chosen for their own code.
-_SETTINGS = (
-    (jax.enable_x64, True),
-    (jax.default_matmul_precision, "highest"),
-    (jax.numpy_rank_promotion, "allow"),
-    (jax.numpy_dtype_promotion, "standard"),
-)
-_GUARDS = (
-    jax.transfer_guard_host_to_device,
-    jax.transfer_guard_device_to_device,
-    jax.transfer_guard_device_to_host,
-)
-
-
-def float64_scope() -> Scopes:
-    """In this thread, allow float64 and make the other settings above."""
-    return Scopes(
-        *(setting(value) for setting, value in _SETTINGS if setting.value != value),
-        *(guard("allow") for guard in _GUARDS if guard.value not in (None, "allow")),
-        *([jax.disable_jit(False)] if jax.config.jax_disable_jit else []),  # type: ignore[attr-defined]
-    )
-
-
-def at_once() -> Scopes:
-    """`float64_scope` for known values."""
-    return Scopes(float64_scope(), untraced())
 
 
 _wants_numpy = contextvars.ContextVar("wants_numpy", default=False)

@@ -1,9 +1,13 @@
 """The progress bar of long work."""
 
+__lazy_modules__ = ["tqdm.auto"]
+
 import sys
 import threading
 import time
 from typing import Any, Self
+
+from tqdm.auto import tqdm
 
 # Seconds of work after which `progress=None` shows a bar.
 PATIENCE = 2.0
@@ -29,8 +33,6 @@ class Progress:
             if self._bar is None:
                 if fraction >= 1 and not self._keep:  # The time went on compiling.
                     return
-                from tqdm.auto import tqdm
-
                 layout = "{l_bar}{bar}| {elapsed}{postfix}"
                 self._bar = tqdm(total=100, desc=self._label, leave=self._keep, bar_format=layout, miniters=0)
             self._bar.set_postfix_str(note, refresh=False)

@@ -2,14 +2,12 @@
 
 import dataclasses
 import inspect
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
 
 from kgpu.core.arrays import is_key
-
-T = TypeVar("T")
 
 # The most entries of an array, and characters of a collection, that a record prints.
 SHOWN_ENTRIES, SHOWN_CHARACTERS = 6, 100
@@ -21,7 +19,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields are pytree children, unless declared `static()`.
 
     A string is always static, so that a field such as `class_weight` can hold numbers or a choice.
@@ -58,7 +56,7 @@ def pytree(cls: type[T]) -> type[T]:
     return record
 
 
-def replace(record: T, **changes: Any) -> T:
+def replace[T](record: T, **changes: Any) -> T:
     """A copy of a pytree record with some fields changed."""
     return dataclasses.replace(record, **changes)  # type: ignore[type-var]
 

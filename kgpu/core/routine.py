@@ -11,7 +11,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,11 @@ from jax.interpreters import ad, batching, mlir
 
 from kgpu.core.arrays import Array, Tree, is_traced
 from kgpu.core.placement import everywhere, unsharded
-from kgpu.core.precision import at_once, float64_scope, is_float
+from kgpu.core.precision import is_float
+from kgpu.core.scope import at_once, float64_scope
 from kgpu.core.threads import spread_if_slow
 
-Ports: TypeAlias = list[Tree]
+type Ports = list[Tree]
 
 
 class Derivative(NamedTuple):
@@ -260,9 +261,11 @@ def _transpose(cotangents: Sequence[Array], *leaves: Any, call: _Call) -> list[A
     ]
 
 
-def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Tree:
-    leaves = [unsharded(leaf) for leaf in leaves]
-    size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
+def _batch(batch: Any, leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Tree:
+    if all(axis is None for axis in axes):
+        results = _primitive.bind(*leaves, call=call)
+        return results, [None] * len(results)
+    leaves, size = [unsharded(leaf) for leaf in leaves], batch.size
     places, derivative = call.inputs.unflatten(range(len(leaves))), call.derivative
     batched = [any(axes[at] is not None for at in jax.tree.leaves(port)) for port in places]
     if derivative:  # Each member has seeds and derivatives of its own.
@@ -293,4 +296,4 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) 
 
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch

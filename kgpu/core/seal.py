@@ -19,8 +19,9 @@ from kgpu.core.compile import program
 from kgpu.core.devices import choices
 from kgpu.core.lockstep import in_lockstep, room_for_fits
 from kgpu.core.placement import mesh_of
-from kgpu.core.precision import Double, at_once, default_float, is_double, is_float
+from kgpu.core.precision import Double, default_float, is_double, is_float
 from kgpu.core.routine import Derivative, Ports, Routine, members
+from kgpu.core.scope import at_once
 
 
 def in_float64(

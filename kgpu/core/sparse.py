@@ -1,5 +1,7 @@
 """Wide sparse rows, each padded to the length of the longest, so that they can be gathered and tiled."""
 
+__lazy_modules__ = ["scipy.sparse"]
+
 import functools
 from typing import Any, Self
 
@@ -7,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from scipy.sparse import csr_array
 
 from kgpu.core.arrays import Array, is_traced, namespace, size_class
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import device_memory
-from kgpu.core.loops import cut, fused, pick, steps_to_cover
+from kgpu.core.loops import cut, pick, steps_to_cover
 from kgpu.core.placement import is_resident
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
@@ -54,8 +57,6 @@ class Sparse:
                 xp.minimum(xp.arange(values.shape[1], dtype=np.int32), width), values.shape
             )
             return cls(index, values, xp.full(rows, width, np.int32), width)
-        from scipy.sparse import csr_array
-
         matrix = csr_array(matrix, dtype=np.float64, copy=True)
         matrix.sum_duplicates()
         count = np.diff(matrix.indptr).astype(np.int32)
@@ -70,8 +71,6 @@ class Sparse:
         return cls(index, values, count, width)
 
     def to_scipy(self) -> Any:
-        from scipy.sparse import csr_array
-
         index, values, count = jax.device_get((self.index, self.values, self.count))
         is_entry = np.arange(index.shape[1]) < count[:, None]
         return csr_array((values[is_entry], index[is_entry], np.r_[0, count.cumsum()]), self.shape)
@@ -150,7 +149,7 @@ def _by_entry(is_symmetric: bool, A: Sparse, B: Sparse) -> Array:
     lanes = next((lanes for lanes in LANES if lanes * B.width <= DENSE_ENTRIES), LANES[-1])
     padded = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, -len(B) % lanes)] + [(0, 0)] * (leaf.ndim - 1)), B)
     dense, out = (jnp.zeros(shape, B.values.dtype) for shape in ((B.width + 1, lanes), (len(A), len(padded))))
-    out = fused(functools.partial(_fill, is_symmetric), A, padded, dense, out)[0][:, : len(B)]
+    out = _fill(is_symmetric, A, padded, dense, out)[0][:, : len(B)]
     return jnp.where(jnp.tri(len(A), dtype=bool), out, out.T) if is_symmetric else out
 
 

@@ -8,14 +8,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 
 from kgpu.core.devices import choices, choosing
-from kgpu.core.precision import float64_scope
-
-T = TypeVar("T")
+from kgpu.core.scope import float64_scope
 
 # Items shorter than this many seconds are mostly Python, which threads only slow down.
 WORTH_A_THREAD = 0.004
@@ -79,7 +77,7 @@ def heed_stop() -> None:
         raise _Abandoned
 
 
-def _as_here(function: Callable[[], T]) -> Callable[[], T]:
+def _as_here[T](function: Callable[[], T]) -> Callable[[], T]:
     """`function`, for one other thread to call with this one's context and settings."""
     device, x64, chosen = jax.default_device.value, jax.enable_x64.value, choosing.value
 
@@ -90,7 +88,7 @@ def _as_here(function: Callable[[], T]) -> Callable[[], T]:
     return functools.partial(contextvars.copy_context().run, call)
 
 
-def watched(function: Callable[[], T], tick: Callable[[], None]) -> T:
+def watched[T](function: Callable[[], T], tick: Callable[[], None]) -> T:
     """Call a function that cannot pause. Meanwhile this thread calls `tick`, and heeds Ctrl-C.
 
     If it is interrupted, the function runs on to its end in the background.
@@ -104,7 +102,7 @@ def watched(function: Callable[[], T], tick: Callable[[], None]) -> T:
     return future.result()
 
 
-def spread(function: Callable[[int], T], count: int, threads: int, *, share: bool = True) -> list[T]:
+def spread[T](function: Callable[[int], T], count: int, threads: int, *, share: bool = True) -> list[T]:
     """`[function(i) for i in range(count)]`, taken in order by `threads` threads, this one among them.
 
     All see this thread's context, device and x64 setting. An error or Ctrl-C stops them all. With `share`,
@@ -141,7 +139,7 @@ def spread(function: Callable[[int], T], count: int, threads: int, *, share: boo
     return [results[item] for item in range(count)]
 
 
-def spread_if_slow(function: Callable[[int], T], count: int) -> list[T]:
+def spread_if_slow[T](function: Callable[[int], T], count: int) -> list[T]:
     """`spread` in `float64_scope`, if the first item, which also compiles for the rest, shows that it pays.
 
     Each item runs just as it would alone, so the threads only fill the time that it leaves cores idle.

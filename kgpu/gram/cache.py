@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, fused, paste, pick, put, steps_to_cover, take
+from kgpu.core.loops import cut, paste, pick, put, steps_to_cover, take
 from kgpu.gram.operator import Gram
 from kgpu.gram.store import sum_rows
 from kgpu.gram.tiles import Columns, Tile
@@ -74,7 +74,7 @@ class RowCache(NamedTuple):
         """`out` less the rows at the first `count` of `positions`, times `weights` (0 after that)."""
         slots = lax.rem(jnp.maximum(take(self.serial, positions), 0), jnp.maximum(self.capacity, 1))
         vector = Columns(slots, weights.astype(self.store.dtype), count)
-        return fused(_subtract_rows, out, self.store, self.capacity, tiles, vector)
+        return _subtract_rows(out, self.store, self.capacity, tiles, vector)
 
 
 def _subtract_rows(out: Array, store: Array, capacity: Array, tiles: Array, vector: Columns) -> Array:

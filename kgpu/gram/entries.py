@@ -23,7 +23,6 @@ from kgpu.gram.precision import (
     Precision,
     count_features,
     evaluate,
-    evaluate_whole,
     ladder_for,
     on_ladder,
     prepare,
@@ -167,8 +166,7 @@ class Entries:
                 )
             side = self._side(rows, rung)
             other = side if columns is None else self._side(columns, rung)
-            # A cast cannot be in place.
-            return self._evaluate(side, other, rung, is_kept=rung != Precision.NARROW).astype(jnp.float64)
+            return self._evaluate(side, other, rung).astype(jnp.float64)
 
         return on_ladder(self.ladder, precision, at)
 
@@ -209,12 +207,12 @@ class Entries:
             return found
         return prepare(self.kernel, found, self._fetch(self.rows, self.anchors), precision)
 
-    def _evaluate(self, A: Tree, B: Tree, precision: Precision, is_kept: bool = False) -> Array:
+    def _evaluate(self, A: Tree, B: Tree, precision: Precision) -> Array:
         if self.lattice and self._is_coded(precision):
             return self.lattice.evaluate(
                 self.kernel, A, B, np.float32 if precision == Precision.NARROW else np.float64
             )
-        return (evaluate_whole if is_kept else evaluate)(self.kernel, A, B, precision)
+        return evaluate(self.kernel, A, B, precision)
 
     def _fetch(self, source: Tree, rows: Array) -> Tree:
         return from_owners(source, rows) if self.is_share else replicated(take(source, rows), self.mesh)

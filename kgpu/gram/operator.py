@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,9 +23,6 @@ from kgpu.gram.precision import (
 from kgpu.gram.shares import by_owner
 from kgpu.gram.tiles import Columns, Tile, combine_rows
 from kgpu.kernels.precomputed import Lookup
-
-# From jax 0.12 a tile of values from bits is multiplied by two columns several times sooner than by one.
-BIT_COLUMNS = 2 if jax.__version_info__ >= (0, 12) else 1
 
 
 @pytree
@@ -93,7 +89,8 @@ class Gram(Entries):
                     values = self._evaluate(left, right, rung)
                     weights = cut(vector.weights, chunk * tile.width, tile.width).astype(values.dtype)
                     if self.lattice and self.lattice.codes.words:
-                        return total - (values @ jnp.stack([weights] * BIT_COLUMNS, axis=1))[:, 0]
+                        # XLA multiplies such a tile by two columns several times sooner than by one.
+                        return total - (values @ jnp.stack([weights, weights], axis=1))[:, 0]
                     # Unlike another product, a sum fuses with the one before it and the kernel's profile.
                     return total - (values * weights).sum(axis=1)
 

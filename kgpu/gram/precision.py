@@ -26,7 +26,7 @@ class Precision(enum.IntEnum):
     EXACT = 2  # the formula in float64, which nothing cancels in
 
 
-Ladder = tuple[Precision, ...]
+type Ladder = tuple[Precision, ...]
 
 
 def count_features(rows: Tree) -> int:
@@ -78,15 +78,6 @@ def evaluate(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Array:
     if precision == Precision.EXACT:
         return kernel.pairwise(A, B)
     return (cast(kernel, jnp.float32) if precision == Precision.NARROW else kernel).cross(A, B)
-
-
-def evaluate_whole(kernel: Kernel, A: Tree, B: Tree, precision: Precision) -> Array:
-    """`evaluate`, for values that are kept rather than summed at once."""
-    if jax.__version_info__ >= (0, 11) or precision == Precision.EXACT:
-        return evaluate(kernel, A, B, precision)
-    # On jax 0.10 the CPU backend runs the profile without vectors, five times slower, if it can overwrite
-    # the product in place. Reversing the rows, and reversing them back, denies it that.
-    return evaluate(kernel, jax.tree.map(lambda leaf: leaf[::-1], A), B, precision)[::-1]
 
 
 def tile_product(

@@ -10,7 +10,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.devices import choices
-from kgpu.core.loops import cut, fused, paste, pick, steps_to_cover, take
+from kgpu.core.loops import cut, paste, pick, steps_to_cover, take
 from kgpu.gram.tiles import Columns
 
 # Rows added to a sum in one pass over it. More would save little traffic and compile more code.
@@ -57,8 +57,8 @@ class Store(NamedTuple):
 
     def product(self, vector: Columns) -> Array:
         """The product with a vector whose `rows` name variables."""
-        starts = self._starts(vector.rows)
-        total = fused(functools.partial(_sum_flat, self.side), self.values, vector._replace(rows=starts))
+        vector = vector._replace(rows=self._starts(vector.rows))
+        total = sum_rows(lambda start: cut(self.values, start, self.side), vector, self.side)
         return total if self.rows is None else take(total, self.rows)
 
     def _starts(self, variables: Array) -> Array:
@@ -71,12 +71,8 @@ class Store(NamedTuple):
         return found.astype(np.int32 if len(self.values) < 2**31 else np.int64)
 
 
-def _sum_flat(side: int, values: Array, vector: Columns) -> Array:
-    return sum_rows(lambda start: cut(values, start, side), vector, side)
-
-
 def sum_rows(row: Callable[[Array], Array], vector: Columns, length: int) -> Array:
-    """The sum of each weight times `row(its entry of rows)`, in the weights' type. It is fit for `fused`."""
+    """The sum of each weight times `row(its entry of rows)`, in the weights' type."""
 
     def add(index: Array, total: Array) -> Array:
         for offset in range(UNROLL):
@@ -89,7 +85,7 @@ def sum_rows(row: Callable[[Array], Array], vector: Columns, length: int) -> Arr
 
 
 def block_product(block: Array, vector: Array) -> Array:
-    """`vector @ block`, fit for `fused`. On a CPU its cost follows the entries that are not zero."""
+    """`vector @ block`. On a CPU its cost follows the entries that are not zero."""
     if choices().lanes > 1:
         return vector @ block
 

@@ -5,11 +5,11 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 from kgpu.core.arrays import is_traced
 
-Path: TypeAlias = str | bytes | os.PathLike
+type Path = str | bytes | os.PathLike
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 """`save_libsvm` and `load_libsvm`: between kgpu's models and the contents of LIBSVM's file."""
 
+__lazy_modules__ = ["scipy.sparse"]
+
 import numbers
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from kgpu.core.labels import Labels
 from kgpu.core.precision import Double
@@ -64,7 +67,7 @@ def load_libsvm(path: Path, *, probability: bool = False, zero_based: bool | Non
         has_zero = bool((contents.vectors.indices == 0).any())
         if has_zero and zero_based is not None and not zero_based:
             raise ValueError("zero_based is False, but it has a feature 0")
-        if probability and (contents.sigmoids is None or not np.isfinite(contents.sigmoids).all()):
+        if probability and (contents.sigmoids is None or not np.isfinite(np.array(contents.sigmoids)).all()):
             raise ValueError("probability=True needs a classifier that has finite probA and probB")
         return _model(contents, 0 if has_zero or zero_based else 1, probability)
 
@@ -74,8 +77,6 @@ def _refusal(what: str) -> ValueError:
 
 
 def _contents(whole: Any) -> Contents:
-    from scipy.sparse import csr_array
-
     model = whole.model if isinstance(whole, CalibratedModel) else whole
     svm_type = next((name for cls, name in _SVM_TYPES.items() if isinstance(model, cls)), None)
     if svm_type is None:

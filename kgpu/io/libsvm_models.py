@@ -1,10 +1,13 @@
 """The models that `load_libsvm` gives. They follow LIBSVM where it differs: in X's width, and in ties."""
 
+__lazy_modules__ = ["scipy.sparse"]
+
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from kgpu.core.arrays import Array, Tree, is_traced, namespace, scatter_rows
 from kgpu.core.checks import Checks
@@ -39,8 +42,6 @@ class LibsvmModel(DualModel):
     @property
     def support_vectors(self) -> Array:
         """The rows of the file, with `features` columns: a SciPy matrix if they are wide and sparse."""
-        from scipy.sparse import csr_array
-
         rows = csr_array(super().support_vectors)
         rows = csr(rows.data, np.asarray(self.used)[rows.indices], rows.indptr, self.features)
         return rows if Sparse.suits(rows) else rows.toarray()

@@ -1,8 +1,11 @@
 """Sparse rows from a file, in a model's own form."""
 
+__lazy_modules__ = ["scipy.sparse"]
+
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from kgpu.core.sparse import Sparse
 
@@ -12,9 +15,6 @@ MOST_PADDING, ALLOWANCE = 1000, 1 << 26
 
 
 def csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, width: int) -> Any:
-    """A SciPy matrix. Importing SciPy's sparse module is slow, so it waits until now."""
-    from scipy.sparse import csr_array
-
     return csr_array((values, indices, starts), (len(starts) - 1, width))
 
 

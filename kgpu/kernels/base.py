@@ -193,14 +193,10 @@ class Kernel(abc.ABC):
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For the built-in `sum`.
 
     def __add__(self, other: "Kernel") -> "Kernel":
-        from kgpu.kernels.algebra import Sum  # Which is a kernel itself.
-
-        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+        return algebra.Sum(self, other) if isinstance(other, Kernel) else NotImplemented
 
     def __mul__(self, other: Any) -> "Kernel":
-        from kgpu.kernels.algebra import Multiple, Product
-
-        return Product(self, other) if isinstance(other, Kernel) else Multiple(other, self)
+        return algebra.Product(self, other) if isinstance(other, Kernel) else algebra.Multiple(other, self)
 
     __rmul__ = __mul__
 
@@ -250,3 +246,7 @@ def _gram(kernel: Kernel, X: Array, Z: Array) -> Array:
 def _diagonal(kernel: Kernel, X: Array) -> Array:
     rows = kernel.warp(widest(X))
     return jax.vmap(kernel.formula)(rows, rows)
+
+
+# Last, because sums and products are kernels themselves.
+from kgpu.kernels import algebra  # noqa: E402

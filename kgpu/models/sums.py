@@ -25,7 +25,6 @@ from kgpu.gram.precision import (
     Ladder,
     Precision,
     evaluate,
-    evaluate_whole,
     on_ladder,
     prepare,
     tile_product,
@@ -127,7 +126,7 @@ def kernel_sums(
                 values = evaluate(kernel, left, right, rung)
                 part = (values * coef[:, 0].astype(values.dtype)).sum(axis=1)
             else:
-                values = evaluate_whole(kernel, right, left, rung)
+                values = evaluate(kernel, right, left, rung)
                 part = coef.T.astype(values.dtype) @ values
             return paste(sums, cut(sums, group, 1) + part, group)
 

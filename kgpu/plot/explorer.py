@@ -1,5 +1,7 @@
 """A window in which to click in points and watch an SVM part them."""
 
+__lazy_modules__ = ["matplotlib.pyplot"]
+
 import contextlib
 import textwrap
 import warnings
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.backend_bases import FigureManagerBase, MouseButton
 
@@ -43,8 +46,6 @@ def explore(X: Any = None, y: Any = None, *, show: bool = True) -> "Explorer":
         y: their labels, of two classes.
         show: whether to call `pyplot.show`, which in a script waits until the window is closed.
     """
-    import matplotlib.pyplot as plt
-
     explorer = Explorer(X, y)
     if "inline" in mpl.get_backend():
         warnings.warn("an inline figure takes no clicks: run %matplotlib widget first", stacklevel=2)
@@ -66,8 +67,6 @@ class Explorer:
     """
 
     def __init__(self, X: Any = None, y: Any = None) -> None:
-        import matplotlib.pyplot as plt
-
         self.X, self.y, classes = _start(X, y)
         self.model: Any = None
         self._names = feature_names(column_names(X), 2)

@@ -1,9 +1,12 @@
 """What the pictures share: colours, markers, and text that is never markup."""
 
+__lazy_modules__ = ["matplotlib.pyplot"]  # A caller who brings the axes may want nothing to do with it.
+
 from collections.abc import Sequence
 from typing import Any
 
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -55,8 +58,6 @@ class Legend:
 
 
 def new_figure(width: float, height: float) -> Any:
-    import matplotlib.pyplot as plt  # A caller who brings the axes may want nothing to do with pyplot.
-
     return plt.figure(figsize=(width, height), layout="constrained")
 
 

@@ -58,9 +58,9 @@ def sweep(result: Sweep, *, params: Any = None, metric: str | None = None, ax: A
     ax = style.axes_or_new(ax, width, np.clip(1.5 + 0.42 * rows, 2.2, 9) + 0.04 * under * is_slanted)
     image = _paint(ax, scores, metric)
     _write_scores(ax, scores, image)
-    for row, column in np.argwhere(failed):
+    for row, column in np.argwhere(failed).tolist():
         _frame(ax, row, column, hatch="///", edgecolor="#999999", linewidth=0, gid="unconverged")
-    ((row, column),) = np.argwhere(shown == result.best_index)
+    ((row, column),) = np.argwhere(shown == result.best_index).tolist()
     _frame(ax, row, column, edgecolor=BEST, linewidth=2.5, clip_on=False, zorder=5, gid="best")
 
     style.name_axes(ax, *table.titles[::-1])

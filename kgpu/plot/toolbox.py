@@ -1,11 +1,14 @@
 """The kernels, settings and `.mat` files of Gunn's SVM toolbox."""
 
+__lazy_modules__ = ["scipy.io"]
+
 import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.io import loadmat, savemat
 
 from kgpu.core.checks import Checks, as_floats, check_choice
 from kgpu.io.files import naming, replacing
@@ -70,8 +73,6 @@ def _checked(meaning: str, value: float) -> float:
 
 def write(path: Path, X: np.ndarray, y: np.ndarray, settings: Settings) -> None:
     """If it fails, a file that was there stays whole."""
-    from scipy.io import savemat
-
     numbers = {"X": X, "Y": y[:, None], "C": settings.C, "sep": settings.separable}
     numbers |= dict(zip(("p1", "p2"), settings.values, strict=False))
     content = {name: np.asarray(value, float) for name, value in numbers.items()}
@@ -81,8 +82,6 @@ def write(path: Path, X: np.ndarray, y: np.ndarray, settings: Settings) -> None:
 
 def read(path: Path) -> tuple[np.ndarray, np.ndarray, Settings]:
     """The points, their signs and the settings. A setting that the file lacks has its default."""
-    from scipy.io import loadmat
-
     content = io.BytesIO(path.read_bytes())
     with naming("load", path):
         try:

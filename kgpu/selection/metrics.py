@@ -19,7 +19,7 @@ class HeldOut(NamedTuple):
     labels: Labels | None
 
 
-Metric = Callable[[HeldOut, np.ndarray], float]
+type Metric = Callable[[HeldOut, np.ndarray], float]
 
 
 def _tallies(rows: HeldOut, decisions: np.ndarray) -> list[np.ndarray]:

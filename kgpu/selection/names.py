@@ -3,11 +3,11 @@
 import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from kgpu.core.pytree import replace
 
-Path: TypeAlias = tuple[str, ...]
+type Path = tuple[str, ...]
 
 
 def _children(node: Any) -> dict[str, Any]:

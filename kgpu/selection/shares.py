@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 
 from kgpu.core.arrays import untraced
 from kgpu.core.placement import joined, to_host
-from kgpu.core.precision import Double, at_once
+from kgpu.core.precision import Double
 from kgpu.core.progress import Progress
+from kgpu.core.scope import at_once
 from kgpu.core.threads import spread
 from kgpu.selection.study import Study
 from kgpu.selection.trials import Trials, alike

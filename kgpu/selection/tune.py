@@ -1,5 +1,7 @@
 """Tuning hyperparameters by the gradient of a cross-validation loss."""
 
+__lazy_modules__ = ["optax"]
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -7,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.checks import Checks, check_integer
@@ -86,8 +89,6 @@ def tune(
         steps: how many points to visit, the start included.
         pull: how firmly per-feature gammas are held to their common value. It counts for less with more rows.
     """
-    import optax  # It takes as long to import as the rest of this package.
-
     study = Study.of(learner, X, y, cv, groups, sample_weight, seed, metric)
     check_integer("steps", steps, 1)
     if loss is None and learner.target is None:
@@ -121,8 +122,6 @@ def tune(
 
 
 def _default_optimizer(space: Space, steps: int) -> Any:
-    import optax
-
     schedule = optax.cosine_decay_schedule(1.0, steps, alpha=LAST_RATE)
 
     def adam(rate: float) -> Any:

@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        'kgpu.sklearn needs scikit-learn 1.6 or later: pip install "kgpu[sklearn]"', name="sklearn"
+        'kgpu.sklearn needs scikit-learn 1.10 or later: pip install "kgpu[sklearn]"', name="sklearn"
     )
 
 from kgpu.sklearn.gda import GDA

@@ -15,8 +15,9 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels
-from kgpu.core.precision import Double, float64_scope, on_host
+from kgpu.core.precision import Double, on_host
 from kgpu.core.pytree import replace
+from kgpu.core.scope import float64_scope
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.sklearn import inputs

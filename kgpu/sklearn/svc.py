@@ -1,7 +1,6 @@
 """The support vector classifiers."""
 
 import functools
-import inspect
 import warnings
 from typing import Any
 
@@ -26,9 +25,8 @@ from kgpu.solvers.method import Solver
 # The folds behind `predict_proba`, as in LIBSVM.
 FOLDS = 5
 
-# From scikit-learn 1.9 `probability` has this default, and any other value warns.
+# The default of `probability`. Any other value warns.
 _UNSET = "deprecated"
-_IS_DEPRECATED = getattr(inspect.signature(svm.SVC).parameters.get("probability"), "default", None) == _UNSET
 
 
 class _Classifier(SupportVectorMachine, KernelClassifier):
@@ -42,7 +40,7 @@ class _Classifier(SupportVectorMachine, KernelClassifier):
         return index
 
     def _fit_model(self, kernel: Kernel, training: Training) -> Any:
-        if _IS_DEPRECATED and self.probability != _UNSET:
+        if self.probability != _UNSET:
             warnings.warn(
                 "The `probability` parameter was deprecated in scikit-learn 1.9, and will go when that drops "
                 f"it. Use `CalibratedClassifierCV({type(self).__name__}(), ensemble=False)` instead.",
@@ -107,7 +105,7 @@ class _Classifier(SupportVectorMachine, KernelClassifier):
         return self.classes_[(scores if self.break_ties else scores.round()).argmax(axis=1)]
 
     def _wants_probability(self) -> bool:
-        return getattr(self, "probability", False) not in (False, _UNSET)
+        return self.probability not in (False, _UNSET)
 
     def _offers_probability(self) -> bool:
         if not self._wants_probability():

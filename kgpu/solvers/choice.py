@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut, fused
+from kgpu.core.loops import cut
 from kgpu.solvers.problem import DualProblem
 
 # A round ends when its block's gap has fallen to this fraction: more steps would chase a stale gradient.
@@ -25,7 +25,7 @@ def choose(
     Each row of a tile is a lane that offers only its best over all tiles. With the variables in random
     order that is nearly the true top k, at a cost that follows the tiles in use.
     """
-    best, tile = fused(functools.partial(_best_by_lane, height), problem.constraints, coef, gradient, tiles)
+    best, tile = _best_by_lane(height, problem.constraints, coef, gradient, tiles)
     position = tile * height + jnp.arange(height, dtype=jnp.int32)
     if height > MOST_LANES:
         folded, position = (

@@ -18,8 +18,8 @@ from kgpu.core.compile import program
 from kgpu.core.devices import choices
 from kgpu.core.lockstep import even_width, highest
 from kgpu.core.placement import mesh_of, placed
-from kgpu.core.precision import float64_scope
 from kgpu.core.progress import Progress
+from kgpu.core.scope import float64_scope
 from kgpu.core.threads import count_sharers, count_threads, heed_stop, spread
 from kgpu.gram.lattice import Lattice
 from kgpu.gram.operator import Gram

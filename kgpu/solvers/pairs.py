@@ -1,5 +1,7 @@
 """Solving one block by pair steps, in the way that suits the device."""
 
+__lazy_modules__ = ["kgpu.solvers.pallas"]
+
 import dataclasses
 import functools
 
@@ -8,9 +10,10 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.devices import choices
-from kgpu.core.loops import argmax, fused, pick
+from kgpu.core.loops import argmax, pick
 from kgpu.core.pytree import replace
 from kgpu.gram.store import Scattered, row_of
+from kgpu.solvers.pallas import walk_in_one_kernel
 from kgpu.solvers.problem import DualProblem
 from kgpu.solvers.stepper import Stepped, Stepper
 from kgpu.solvers.walk import Access, Walk, walk
@@ -48,11 +51,9 @@ class PairSteps(Stepper):
             problem = replace(problem, lower=lower, upper=upper)
         operands = block, diagonal, problem.constraints, coef, gradient, target, limit
         if self.pallas and not isinstance(block, Scattered):
-            from kgpu.solvers.pallas import walk_in_one_kernel  # Pallas takes long to import.
-
             end = lax.platform_dependent(*operands, cuda=walk_in_one_kernel, default=walk_in_lax)
         else:
-            end = fused(walk_in_lax, *operands)
+            end = walk_in_lax(*operands)
         return Stepped(jnp.where(last, coef, end.coef) if problem.sums == 0 else end.coef, end.steps)
 
 

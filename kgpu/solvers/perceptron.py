@@ -13,7 +13,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, ceil_div, size_class
 from kgpu.core.devices import choices
-from kgpu.core.loops import cut, fused, paste, pick, steps_to_cover
+from kgpu.core.loops import cut, paste, pick, steps_to_cover
 from kgpu.core.pytree import pytree
 from kgpu.gram.operator import Gram
 from kgpu.gram.tiles import Columns, Tile
@@ -119,7 +119,7 @@ class Perceptron(Method):
         begin = jnp.minimum(first, self.size - width)
         rows, updates = cut(problem.rows, begin, width), cut(update, begin, width) * verdict.running
         start = _Pass(jnp.zeros(width), -cut(gradient, begin, width), intercept, first - begin)
-        change = fused(_settle, gram.block(rows, gram.careful), updates, start)
+        change = _settle(gram.block(rows, gram.careful), updates, start)
         moved = Columns.of(rows, change)
         return State(
             coef=paste(state.coef, cut(state.coef, begin, width) + change, begin),

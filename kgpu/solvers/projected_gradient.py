@@ -11,7 +11,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.devices import choices
-from kgpu.core.loops import fused, when
+from kgpu.core.loops import when
 from kgpu.core.pytree import pytree, static
 from kgpu.gram.store import Scattered, block_product, gathered
 from kgpu.solvers.decomposition import Decomposition
@@ -84,7 +84,7 @@ class GradientSteps(Stepper):
         level, motion = jnp.zeros(max(problem.sums, 1)), memory or self.blank_memory(len(coef))
         start = _Descent(coef, gradient, motion, level, jnp.zeros_like(limit))
         whole, diagonal = gathered(block), block.diagonal()
-        end = fused(_descend, whole, diagonal, problem.constraints, target, limit, start)
+        end = _descend(whole, diagonal, problem.constraints, target, limit, start)
         is_stuck = (end.steps >= ROUND_STEPS) & (problem.upper == np.inf).any()
         return Stepped(
             when(is_stuck, functools.partial(_leap, whole, problem), end.coef), end.steps, end.motion

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgpu.core.checks import Checks
-from kgpu.core.precision import float64_scope
+from kgpu.core.scope import float64_scope
 from kgpu.kernels.base import AMPLIFICATION_LIMIT, Kernel
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.theory.inputs import as_rows, require_known, require_room

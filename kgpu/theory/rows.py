@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kgpu.core.checks import Checks
-from kgpu.core.precision import float64_scope
+from kgpu.core.scope import float64_scope
 from kgpu.theory.inputs import as_costs, as_signs, require_known
 
 # How near alpha must be to C, relatively, to count as bound. A fit under `jit` may have had C in float32.
