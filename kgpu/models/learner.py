@@ -2,12 +2,15 @@
 
 import abc
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from kgpu.core.pytree import fingerprint
+
+_ESTIMATOR_METHODS = ("__sklearn_tags__", "decision_function", "predict", "score", "set_params", "transform")
 
 
 class Request(NamedTuple):
@@ -55,6 +58,29 @@ class Learner(abc.ABC):
     def core(self) -> "Learner":
         """The learner inside any wrappers."""
         return self
+
+    def _refuse_as_estimator(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"kgpu.{type(self).__name__} is a learner, not a scikit-learn estimator: its fit returns a "
+            "model, which makes the predictions. In Pipeline, GridSearchCV and the rest of scikit-learn, "
+            "use an estimator from kgpu.sklearn. For a learner, kgpu has Scaled, cross_validate and sweep"
+        )
+
+    def __sklearn_clone__(self) -> Self:
+        # `clone` passes over the parameters of a user's own estimator with safe=False. A learner may be one.
+        if sys._getframe(1).f_locals.get("safe"):
+            self._refuse_as_estimator()
+        return self
+
+    if not TYPE_CHECKING:  # A type checker would take it to allow any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            """Answer what scikit-learn looks for in an estimator, whose own errors would give no remedy."""
+            if name in _ESTIMATOR_METHODS:
+                return self._refuse_as_estimator
+            if name == "_skl_callbacks":  # All that a Pipeline reads before it writes to its last step.
+                self._refuse_as_estimator()
+            return object.__getattribute__(self, name)
 
 
 class Wrapping(Learner):
