@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.lib.stride_tricks import as_strided
 
 from kgpu.core.arrays import Array, Tree, is_traced, pad_rows, size_class, untraced
-from kgpu.core.devices import choices
+from kgpu.core.devices import choices, is_supported
 from kgpu.core.loops import take
 from kgpu.core.threads import spread
 
@@ -31,7 +31,8 @@ ALIGNMENT = 64
 def is_resident(value: Any) -> bool:
     if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
         return False
-    return not value.is_fully_replicated or choices().keeps_data
+    stays = not value.is_fully_replicated or choices().keeps_data
+    return stays and is_supported(next(iter(value.sharding.device_set)))
 
 
 def settled(X: jax.Array) -> jax.Array:

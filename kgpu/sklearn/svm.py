@@ -13,6 +13,7 @@ from sklearn import svm
 from sklearn.utils.validation import column_or_1d
 
 from kgpu.core.checks import Checks
+from kgpu.core.devices import choices
 from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.seal import in_float64
@@ -30,6 +31,8 @@ from kgpu.solvers.status import Info, Status
 
 # What `SVR` takes for an infinite C: beyond any coefficient that float64 could resolve a tube with.
 HARD_TUBE_C = 1e30
+# scikit-learn's default suits a CPU. On a GPU it would leave room for only a few problems at once.
+DEFAULT_CACHE_SIZE = svm.SVC().cache_size
 
 _ADVICE = "Consider pre-processing your data with StandardScaler or MinMaxScaler."
 
@@ -41,7 +44,9 @@ class SupportVectorMachine(KernelEstimator):
     def _learner(self, kernel: Kernel, solver: Solver) -> DualLearner: ...
 
     def _solver(self) -> Solver:
-        return SMO(self.tol, None if self.max_iter == -1 else self.max_iter, self.cache_size)
+        is_cards_default = self.cache_size == DEFAULT_CACHE_SIZE and choices().memory_share is not None
+        memory_mb = None if is_cards_default else self.cache_size
+        return SMO(self.tol, None if self.max_iter == -1 else self.max_iter, memory_mb)
 
     def _fit_model(self, kernel: Kernel, training: Training) -> Any:
         learner, checks = self._learner(kernel, self._solver()), Checks()
