@@ -1,41 +1,90 @@
 """Run a benchmark. It exits with 1 if an answer is wrong; times never fail it."""
 
 import argparse
-import importlib.util
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import breadth, device, grid, growth, guide, models, speed, startup, sweeps, transforms, tuning
+from bench import breadth, grid, growth, guide, models, speed, startup, sweeps, transforms, tuning
 from bench.cases import CASES, GENERATED, GROUPS
-
-PEERS = {"sklearn": "sklearn", "onedal": "sklearnex", "torchkm": "torchkm"}
+from bench.device import parts as device
+from bench.device.report import read_rows
+from bench.libraries import PEERS, find_peers
 
 
 class Task(NamedTuple):
-    run: Callable  # of the names, the data folder and the peers
+    run: Callable  # of the names, the data folder, each peer's interpreter, and the task's own options
     names: list
     usual: list  # the names to run if none is given
     free: list  # the names that need no data
+    peers: tuple = ()
 
 
+SVMS = ("onedal", "sklearn")
 TASKS = {
-    "speed": Task(speed.run, [*CASES], [*GROUPS["headline"]], [*GENERATED]),
-    "startup": Task(startup.run, ["iris", "a9a"], ["iris", "a9a"], ["iris"]),
+    "speed": Task(speed.run, [*CASES], [*GROUPS["headline"]], [*GENERATED], SVMS),
+    "startup": Task(startup.run, [*startup.TRIALS], [*startup.TRIALS], ["iris"], SVMS),
     "guide": Task(guide.run, [*guide.SETS], [*guide.SETS], []),
     "grid": Task(grid.run, [*grid.SETS], [*grid.SETS], ["generated"]),
-    "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"]),
+    "sweep": Task(sweeps.run, [*sweeps.GRIDS], [*sweeps.GRIDS], ["generated"], (*SVMS, "torchkm")),
     "transforms": Task(transforms.run, [*CASES], ["small", "magic", "pendigits"], [*GENERATED]),
-    "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], []),
-    "breadth": Task(breadth.run, [*breadth.GROUPS], breadth.USUAL, [*breadth.GROUPS]),
+    "models": Task(models.run, [*models.MATCHES], [*models.MATCHES], [], SVMS),
+    "breadth": Task(breadth.run, [*breadth.GROUPS], breadth.USUAL, [*breadth.GROUPS], SVMS),
     "growth": Task(growth.run, ["rows", "fits"], ["rows", "fits"], ["rows", "fits"]),
-    "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS]),
+    "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS], ("torchkm",)),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
 }
 
 
-def main():
+def interpreter(text):
+    peer, _, path = text.partition("=")
+    if peer not in PEERS or not path:
+        raise argparse.ArgumentTypeError(f"expected PEER=PATH, where PEER is one of {', '.join(PEERS)}")
+    return peer, path
+
+
+def above(least):
+    def number(text):
+        if not float(text) > least:
+            raise argparse.ArgumentTypeError(f"must be more than {least}")
+        return float(text)
+
+    return number
+
+
+def report_path(text):
+    try:
+        read_rows(path := Path(text))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return path
+
+
+# The options that only one task takes: each one's type, placeholder and help.
+OPTIONS = {
+    "speed": {
+        "stop_after": (
+            above(1),
+            "FACTOR",
+            "stop a peer whose first fit takes this many times the other peer's, and over "
+            f"{speed.LEAST_LIMIT:g} s (default: {speed.STOP_AFTER:g}; inf never stops one)",
+        )
+    },
+    "device": {
+        "out": (report_path, "FILE", f"the JSON file to add the figures to (default: {device.OUT})"),
+        "time_limit": (above(0), "SECONDS", f"for the whole run (default: {device.TIME_LIMIT})"),
+        "case_limit": (above(0), "SECONDS", f"for one case (default: {device.CASE_LIMIT})"),
+    },
+}
+
+
+def flag(option):
+    return f"--{option.replace('_', '-')}"
+
+
+def make_parser():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("task", nargs="?", default="speed", choices=TASKS)
     choices = "; ".join(f"{name}: {', '.join(task.names)}" for name, task in TASKS.items())
@@ -45,14 +94,33 @@ def main():
     parser.add_argument(
         "--data", type=Path, help="the folder of data sets; without it, only generated cases run"
     )
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: those installed")
-    args = parser.parse_args()
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, help="default: those installed, and those given to --python"
+    )
+    parser.add_argument(
+        "--python",
+        type=interpreter,
+        action="append",
+        default=[],
+        metavar="PEER=PATH",
+        help="the interpreter that runs a peer; give it once for each",
+    )
+    for name, options in OPTIONS.items():
+        group = parser.add_argument_group(f"options of {name}")
+        for option, (kind, metavar, text) in options.items():
+            group.add_argument(flag(option), type=kind, metavar=metavar, help=text)
+    return parser
 
-    task, peers = TASKS[args.task], args.peers
-    if peers is None:
-        peers = [peer for peer, module in PEERS.items() if importlib.util.find_spec(module)]
-    if args.task not in ("sweep", "device"):
-        peers = [peer for peer in peers if peer != "torchkm"]
+
+def main():
+    parser = make_parser()
+    args = parser.parse_intermixed_args()
+    task = TASKS[args.task]
+    options = {key: value for each in OPTIONS.values() for key in each if (value := getattr(args, key))}
+    if foreign := [flag(key) for key in options if key not in OPTIONS.get(args.task, {})]:
+        parser.error(f"{args.task} does not take {', '.join(foreign)}")
+    if foreign := [peer for peer in args.peers or [] if peer not in task.peers]:
+        parser.error(f"{args.task} has no comparison with {', '.join(foreign)}")
     if args.data and not args.data.is_dir():
         parser.error(f"--data: {args.data} is not a folder")
     names = [
@@ -65,7 +133,14 @@ def main():
         parser.error(f"unknown names: {', '.join(unknown)}")
     if not args.data and (not names or any(name not in task.free for name in names)):
         parser.error("this needs real data: give their folder with --data")
-    sys.exit(0 if task.run(names, args.data, peers) else 1)
+    try:
+        peers = find_peers(task.peers, args.peers, dict(args.python))
+    except ValueError as error:
+        parser.error(str(error))
+    # Unwinding ends the workers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(0 if task.run(names, args.data and args.data.absolute(), peers, **options) else 1)
 
 
-main()
+if __name__ == "__main__":
+    main()

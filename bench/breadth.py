@@ -5,6 +5,9 @@
 for `grad` with two more fits. `race` says how slow peers are spared some of that.
 """
 
+__lazy_modules__ = ["scipy.spatial.distance", "sklearn.metrics.pairwise", "sklearn.model_selection"]
+
+import contextlib
 import importlib
 import itertools
 import warnings
@@ -12,9 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import laplacian_kernel
+from sklearn.model_selection import GridSearchCV
 
 from bench.cases import generated
-from bench.worker import best_time, timed
+from bench.libraries import MODULES, fastest_input, load
+from bench.reference import answer
+from bench.timing import best_time, timed
+from bench.worker import Worker
 
 SIZES = (200, 5000, 50_000)
 # Methods that hold the whole matrix stop here, and so does the perceptron.
@@ -123,17 +131,8 @@ GROUPS |= {
 }
 
 
-def answer(model, X):
-    """Values that two right models share, up to scale."""
-    method = next(name for name in ("decision_function", "predict", "transform") if hasattr(model, name))
-    values = getattr(model, method)(X)
-    return abs(values) if method == "transform" else values
-
-
 def ours(cell, X, y):
-    import jax
-
-    import kgpu
+    jax, kgpu = importlib.import_module("jax"), load("kgpu")
 
     def learner(gamma):
         kernel = {
@@ -184,9 +183,7 @@ def folds(X):
 
 
 def theirs(cell, X, y, module):
-    """The same work by the estimators of `module`; None if it has none for it."""
-    from sklearn.metrics.pairwise import laplacian_kernel
-    from sklearn.model_selection import GridSearchCV
+    """The same work by the estimators of `module`."""
 
     def estimator(gamma):
         if module.__name__ == "LinearSVC":
@@ -212,7 +209,7 @@ def theirs(cell, X, y, module):
 
 
 def rivals(cell, peers):
-    """By name, the modules that have this cell's learner."""
+    """By name: the peer that has this cell's learner, and the module that it is in."""
     homes = {
         "KernelRidge": "kernel_ridge",
         "KernelPCA": "decomposition",
@@ -221,35 +218,48 @@ def rivals(cell, peers):
     }
     found, home = {}, homes.get(cell.learner, "svm")
     if "sklearn" in peers and home and (cell.learner, cell.kernel) != ("KernelPCA", "laplacian"):
-        found["sklearn"] = importlib.import_module(f"sklearn.{home}")
+        found["sklearn"] = "sklearn", f"sklearn.{home}"
         if (cell.learner, cell.kernel) == ("SVC", "linear"):
-            found["LinearSVC"] = found["sklearn"].LinearSVC
+            found["LinearSVC"] = found["sklearn"]
     if "onedal" in peers and home == "svm" and cell.learner != "OneClassSVM" and cell.kernel in KERNELS[:4]:
-        found["onedal"] = importlib.import_module("sklearnex.svm")
+        found["onedal"] = "onedal", MODULES["onedal"]
     return found
 
 
-def race(cell, X, y, peers, earlier):
+def measure(name, home, cell, X, y):
+    """In a peer's process: its seconds and its answer."""
+    warnings.simplefilter("ignore")
+    module = importlib.import_module(home)
+    call = theirs(cell, fastest_input(name, X), y, module.LinearSVC if name == "LinearSVC" else module)
+    seconds, expected = timed(call)
+    return seconds if seconds > 1 else best_time(call, patience=1), expected
+
+
+def race(cell, X, y, workers, earlier):
     """By peer, its seconds and its answer, or None for the seconds if it was spared the work.
 
     `earlier` has the results of other cells. A slow peer's plain fit is not repeated for the interfaces
     of `FITS`, and it runs the others only if that fit took under twice the fastest peer's.
     """
     plain, results = earlier.get(cell._replace(interface="plain"), {}), {}
-    for name, module in rivals(cell, peers).items():
+    for name, (peer, home) in rivals(cell, workers).items():
         seconds, expected = plain.get(name, (0, None))
         if seconds > SLOW and cell.interface in FITS:
             results[name] = FITS[cell.interface] * seconds, expected
         elif seconds > SLOW and seconds > 2 * min(each for each, _ in plain.values()):
             results[name] = None, expected if cell.interface == "vmap" else None
         else:
-            call = theirs(cell, X.astype(np.float32) if name == "onedal" else X, y, module)
-            seconds, expected = timed(call)
-            results[name] = seconds if seconds > 1 else best_time(call, patience=1), expected
+            results[name] = workers[peer].call(measure, name, home, cell, X, y)
     return results
 
 
 def run(names, folder, peers):
+    # Each peer keeps one process, since most cells take less time than an import.
+    with contextlib.ExitStack() as stack:
+        return table(names, {peer: stack.enter_context(Worker(python)) for peer, python in peers.items()})
+
+
+def table(names, workers):
     print("| case | rows | first, s | warm, s | peers, s | fastest over kgpu's |\n|---|--:|--:|--:|---|--:|")
     is_right, results = True, {}
     warnings.simplefilter("ignore")
@@ -258,7 +268,7 @@ def run(names, folder, peers):
         call = ours(cell, X, y)
         first, found = timed(lambda call=call: np.asarray(call()))
         warm = best_time(lambda call=call: np.asarray(call()), patience=1)
-        results[cell] = race(cell, X, y, peers, results)
+        results[cell] = race(cell, X, y, workers, results)
         times = {name: seconds for name, (seconds, _) in results[cell].items() if seconds}
         # The first peer with an answer is the reference: LIBSVM, unless it was spared.
         expected = next((each for _, each in results[cell].values() if each is not None), found)

@@ -1,10 +1,15 @@
 """The named cases. Real ones read `<name>.npz` (X_train, y_train) from a folder; generated ones need none."""
 
+__lazy_modules__ = ["sklearn.datasets"]
+
+import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.datasets import load_svmlight_file
 
 
 class Case(NamedTuple):
@@ -32,6 +37,22 @@ def real(name, prepare=None, relabel=None, rows=None, parts=("train",)):
         return prepare(X) if prepare else X, relabel(y) if relabel else y
 
     return load
+
+
+def libsvm_text(folder, name, features):
+    X, y = load_svmlight_file(str(Path(folder) / "libsvm-text" / name))
+    return X.toarray()[:, :features], y
+
+
+def splits(folder, name):
+    """Each split's training rows and labels, and test rows and labels."""
+    with np.load(Path(folder) / f"{name}.npz") as data:
+        if "train_idx" not in data:
+            return [[data[f"{kind}_{part}"] for part in ("train", "test") for kind in "Xy"]]
+        pairs = zip(data["train_idx"], data["test_idx"], strict=True)
+        return [
+            [data[f"{kind}_pool"][rows] for rows, kind in itertools.product(pair, "Xy")] for pair in pairs
+        ]
 
 
 def generated(rows, features, classes, spread):
@@ -87,3 +108,17 @@ GENERATED = {
 }
 GROUPS = {"headline": HEADLINE, "further": FURTHER, "large": LARGE, "generated": GENERATED}
 CASES = HEADLINE | FURTHER | LARGE | GENERATED
+
+
+def sample(name, folder, shape):
+    """Float32 rows spread over a case, their labels, and whether they are real.
+
+    `shape` is the rows, features and classes of the generated stand-in, for when the folder lacks the case.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        if folder:
+            X, y = CASES[name].load(folder)
+            rows = np.linspace(0, len(y) - 1, min(shape[0], len(y))).round().astype(int)
+            return X.astype(np.float32)[rows], y[rows], True
+    X, y = generated(*shape, 0.7)(None)
+    return X.astype(np.float32), y, False

@@ -4,21 +4,20 @@ import itertools
 import warnings
 
 import numpy as np
+from sklearn.svm import SVC
 
 import kgpu
-from bench import guide
-from bench.cases import generated, real, standard
-from bench.reference import gap_and_objective
-from bench.speed import TOL
-from bench.worker import timed
+from bench.cases import generated, libsvm_text, real, standard
+from bench.reference import TOL, gap_and_objective
+from bench.timing import timed
 
 CS, GAMMAS = 2.0 ** np.arange(-5, 16, 2), 2.0 ** np.arange(-15, 4, 2)
 # LIBSVM's own limit on iterations, which scikit-learn lifts.
 LIBSVM_STEPS = 10_000_000
 SETS = {
-    "svmguide1": lambda folder: guide.load(folder, "svmguide1", 4),
-    "svmguide3": lambda folder: guide.load(folder, "svmguide3", 21),
-    "heart": lambda folder: guide.load(folder, "heart_scale", 13),
+    "svmguide1": lambda folder: libsvm_text(folder, "svmguide1", 4),
+    "svmguide3": lambda folder: libsvm_text(folder, "svmguide3", 21),
+    "heart": lambda folder: libsvm_text(folder, "heart_scale", 13),
     "diabetis": real("ida_diabetis"),
     "banana": real("ida_banana", parts=("pool",), rows=2000),
     "spambase": real("spambase"),
@@ -28,8 +27,6 @@ SETS = {
 
 
 def libsvm_converges(X, y, C, gamma):
-    from sklearn.svm import SVC
-
     return SVC(C=C, gamma=gamma, max_iter=LIBSVM_STEPS).fit(X, y).fit_status_ == 0
 
 

@@ -1,12 +1,13 @@
 """How memory grows: with the rows past the budget, and over a thousand fits of assorted sizes."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from bench.cases import generated
-from bench.worker import in_own_process, megabytes, timed
+from bench.libraries import load
+from bench.timing import megabytes, timed
+from bench.worker import in_own_process
 
 ROWS = (10_000, 30_000, 100_000)
 # With so many features the kernel is cached, and the cache is full from the first size on.
@@ -15,8 +16,7 @@ FITS, FITS_PER_WIDTH = 1000, 100
 
 
 def one_fit(rows):
-    import kgpu
-
+    kgpu = load("kgpu")
     X, y = generated(rows, FEATURES, 2, 0.2)(None)
     learner = kgpu.SVC(solver=kgpu.SMO(memory_mb=BUDGET_MB))
     if (peak := Path("/proc/self/clear_refs")).exists():  # Forget what making the data took.
@@ -24,13 +24,17 @@ def one_fit(rows):
     before = megabytes("VmRSS")
     seconds, model = timed(lambda: learner.fit(X, y))
     added = megabytes("VmHWM") - before
-    return {"data": X.nbytes / 2**20, "added": added, "seconds": seconds, "converged": model.info.converged}
+    return {
+        "data": X.nbytes / 2**20,
+        "added": added,
+        "seconds": seconds,
+        "converged": bool(model.info.converged),
+    }
 
 
 def many_fits():
     """The number of features changes now and then, so that new programs are needed to the end."""
-    import kgpu
-
+    kgpu = load("kgpu")
     random, held, converged = np.random.default_rng(0), [], True
     for fit in range(FITS):
         X, y = generated(int(10 ** random.uniform(2, 3.3)), 4 + fit // FITS_PER_WIDTH, 2, 0.5)(None)
@@ -38,7 +42,7 @@ def many_fits():
         model.predict(X)
         converged &= model.info.converged
         held.append(megabytes("VmRSS"))
-    return {"held": np.reshape(held, (-1, FITS_PER_WIDTH)).max(axis=1), "converged": converged}
+    return {"held": np.reshape(held, (-1, FITS_PER_WIDTH)).max(axis=1), "converged": bool(converged)}
 
 
 def run(names, folder, peers):
@@ -46,16 +50,12 @@ def run(names, folder, peers):
     if "rows" in names:
         print("| rows | X, MB | the fit adds, MB | first fit, s |\n|--:|--:|--:|--:|")
         for rows in ROWS:
-            results.append(found := in_own_process("bench.growth", rows))
+            results.append(found := in_own_process(one_fit, rows))
             print(
                 f"| {rows:,} | {found['data']:.0f} | {found['added']:.0f} | {found['seconds']:.1f} |",
                 flush=True,
             )
     if "fits" in names:
-        results.append(found := in_own_process("bench.growth", "fits"))
+        results.append(found := in_own_process(many_fits))
         print(f"most MB held in each {FITS_PER_WIDTH} fits:", *found["held"].round().astype(int))
     return all(found["converged"] for found in results)
-
-
-if __name__ == "__main__":
-    np.savez(sys.argv[2], **(many_fits() if sys.argv[1] == "fits" else one_fit(int(sys.argv[1]))))

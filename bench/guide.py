@@ -1,8 +1,7 @@
 """The six test counts of Hsu, Chang and Lin's "A Practical Guide to Support Vector Classification"."""
 
-from pathlib import Path
-
 import kgpu
+from bench.cases import libsvm_text
 
 # Per set: features, the tuned C and gamma, and the accepted counts: raw, scaled, and scaled and tuned.
 SETS = {
@@ -11,19 +10,12 @@ SETS = {
 }
 
 
-def load(folder, name, features):
-    from sklearn.datasets import load_svmlight_file
-
-    X, y = load_svmlight_file(str(Path(folder) / "libsvm-text" / name))
-    return X.toarray()[:, :features], y
-
-
 def run(names, folder, peers):
     print("| set | setting | correct | expected |\n|---|---|--:|--:|")
     is_right = True
     for name in names:
         features, (C, gamma), expected = SETS[name]
-        (X, y), (X_test, y_test) = load(folder, name, features), load(folder, f"{name}.t", features)
+        (X, y), (X_test, y_test) = (libsvm_text(folder, file, features) for file in (name, f"{name}.t"))
         plain, tuned = kgpu.SVC(kgpu.RBF(1 / features)), kgpu.SVC(kgpu.RBF(gamma), C=C)
         learners = {"raw": plain, "scaled": kgpu.Scaled(plain, "range"), "tuned": kgpu.Scaled(tuned, "range")}
         for (setting, learner), counts in zip(learners.items(), expected, strict=True):

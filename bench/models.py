@@ -1,15 +1,30 @@
 """The other learners, beside scikit-learn and oneDAL; and GDA's errors, which have no peer."""
 
-import sys
+__lazy_modules__ = [
+    "scipy.sparse",
+    "sklearn.calibration",
+    "sklearn.decomposition",
+    "sklearn.discriminant_analysis",
+    "sklearn.pipeline",
+    "sklearn.preprocessing",
+]
+
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.decomposition import KernelPCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import normalize
 
-from bench.cases import CASES, pixels, real, standard
-from bench.tuning import splits
-from bench.worker import PATIENCE, best_time, in_own_process, megabytes, timed
+from bench import libraries
+from bench.cases import CASES, pixels, real, splits, standard
+from bench.timing import PATIENCE, best_time, megabytes, timed
+from bench.worker import in_own_process
 
 QUERY_ROWS = 2000
 
@@ -53,9 +68,6 @@ def most_rows(load):
 
 
 def reuters(folder):
-    from scipy.sparse import csr_matrix
-    from sklearn.preprocessing import normalize
-
     with np.load(Path(folder) / "reuters_r8.npz") as data:
         parts = tuple(data[f"X_train_{part}"] for part in ("data", "indices", "indptr"))
         return normalize(csr_matrix(parts, data["X_train_shape"], dtype=float)), data["y_train"]
@@ -80,10 +92,6 @@ def log_loss(model, X, y):
 
 
 def pca_then_lda(_):
-    from sklearn.decomposition import KernelPCA
-    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-    from sklearn.pipeline import make_pipeline
-
     return make_pipeline(KernelPCA(kernel="rbf", gamma=0.03), LinearDiscriminantAnalysis())
 
 
@@ -91,8 +99,6 @@ def calibrated(name):
     case = CASES[name]
 
     def theirs(svm):
-        from sklearn.calibration import CalibratedClassifierCV
-
         return CalibratedClassifierCV(svm.SVC(C=case.C, gamma=case.gamma), ensemble=False)
 
     return Match(
@@ -144,20 +150,10 @@ MATCHES = {
 def measure(library, name, folder):
     match = MATCHES[name]
     X, y, *test = match.load(folder)
-    if library == "kgpu":
-        import kgpu
-
-        learner = match.ours(kgpu)
-    elif library == "onedal":
-        import sklearnex.svm
-
-        learner, X, test[0] = match.theirs(sklearnex.svm), X.astype(np.float32), test[0].astype(np.float32)
-    else:
-        import sklearn.svm
-
-        learner = match.theirs(sklearn.svm)
+    learner = (match.ours if library == "kgpu" else match.theirs)(libraries.load(library))
+    X, test[0] = (libraries.fastest_input(library, rows) for rows in (X, test[0]))
     first, model = timed(lambda: learner.fit(X, y))
-    answer, peak = match.answer(model, *test), megabytes("VmHWM")
+    answer, peak = np.asarray(match.answer(model, *test)), megabytes("VmHWM")
     is_long = first > PATIENCE and library != "kgpu"
     return {
         "first": first,
@@ -173,11 +169,9 @@ def run(names, folder, peers):
     is_right = True
     for name in names:
         match, ours = MATCHES[name], None
-        for library in (
-            "kgpu",
-            *(peer for peer in peers if match.theirs and (match.onedal or peer != "onedal")),
-        ):
-            result = in_own_process("bench.models", library, name, folder)
+        rivals = {peer: peers[peer] for peer in peers if match.theirs and (match.onedal or peer != "onedal")}
+        for library, python in libraries.with_kgpu(rivals).items():
+            result = in_own_process(measure, library, name, folder, python=python)
             ours, answer = ours or result, result["answer"]
             apart = np.abs(answer - ours["answer"]).mean() / np.abs(answer).mean()
             is_better = not answer.ndim and (ours["answer"] < answer) == (match.answer is log_loss)
@@ -191,7 +185,3 @@ def run(names, folder, peers):
                 flush=True,
             )
     return is_right
-
-
-if __name__ == "__main__":
-    np.savez(sys.argv[4], **measure(*sys.argv[1:4]))

@@ -1,6 +1,16 @@
-"""Checks of an RBF solution in plain NumPy float64, apart from every library under test."""
+"""Checks of a solution in plain NumPy float64, apart from every library under test."""
 
 import numpy as np
+
+# Every library's default tolerance on the gap.
+TOL = 1e-3
+
+
+def answer(model, X):
+    """Values that two right models share, up to scale. A principal axis has either sign."""
+    method = next(name for name in ("decision_function", "predict", "transform") if hasattr(model, name))
+    values = getattr(model, method)(X)
+    return abs(values) if method == "transform" else values
 
 
 def rbf_product(X, points, coef, gamma, xp):

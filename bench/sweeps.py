@@ -1,14 +1,17 @@
 """`sweep` beside `GridSearchCV(n_jobs=-1)` and TorchKM: the same grid and folds, and the winner refitted."""
 
-import sys
+__lazy_modules__ = ["sklearn.model_selection"]
+
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
-from bench import guide
-from bench.cases import generated, real, standard
-from bench.worker import in_own_process, timed
+from bench import libraries
+from bench.cases import generated, libsvm_text, real, standard
+from bench.timing import timed
+from bench.worker import in_own_process
 
 FOLDS = 5
 # Rows that a fold's score may differ by, on average over the grid.
@@ -28,7 +31,7 @@ def powers(first, last):
 
 
 def svmguide1(folder):
-    X, y = guide.load(folder, "svmguide1", 4)
+    X, y = libsvm_text(folder, "svmguide1", 4)
     return 2 * (X - X.min(axis=0)) / np.ptp(X, axis=0) - 1, y
 
 
@@ -47,18 +50,14 @@ GRIDS = {
 }
 
 
-def with_kgpu(grid, X, y, folds):
-    import kgpu
-
+def with_kgpu(kgpu, grid, X, y, folds):
     return lambda: kgpu.sweep(kgpu.SVC(), X, y, {"C": grid.Cs, "gamma": grid.gammas}, cv=folds).scores
 
 
-def with_grid_search(learner, grid, X, y, folds):
-    from sklearn.model_selection import GridSearchCV
-
+def with_grid_search(svm, grid, X, y, folds):
     def search():
         found = (
-            GridSearchCV(learner, {"C": grid.Cs, "gamma": grid.gammas}, cv=folds, n_jobs=-1)
+            GridSearchCV(svm.SVC(), {"C": grid.Cs, "gamma": grid.gammas}, cv=folds, n_jobs=-1)
             .fit(X, y)
             .cv_results_
         )
@@ -68,13 +67,11 @@ def with_grid_search(learner, grid, X, y, folds):
     return search
 
 
-def with_torchkm(grid, X, y, folds):
+def with_torchkm(torchkm, grid, X, y, folds):
     """It follows the path of C for one gamma at a time, and gives only the mean over the folds."""
-    from torchkm import TorchKMSVC
-
     fold = sum((number + 1) * np.bincount(test, minlength=len(y)) for number, (_, test) in enumerate(folds))
     paths = [
-        TorchKMSVC(
+        torchkm.TorchKMSVC(
             Cs=grid.Cs, nC=len(grid.Cs), cv=FOLDS, foldid=fold, rbf_sigma=gamma / 2, max_iter=TORCHKM_STEPS
         )
         for gamma in grid.gammas
@@ -82,24 +79,23 @@ def with_torchkm(grid, X, y, folds):
     return lambda: 1 - np.transpose([path.fit(X, y).cv_mis_ for path in paths])[..., None]
 
 
-def measure(library, name, folder):
-    from sklearn.model_selection import StratifiedKFold
-
-    grid = GRIDS[name]
-    X, y = grid.load(folder)
+def prepare(library, grid, X, y):
+    """A function that runs the library's search, and gives its scores."""
     folds = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(X, y))
-    if library == "onedal":
-        from sklearnex.svm import SVC
+    make = {"kgpu": with_kgpu, "torchkm": with_torchkm}.get(library, with_grid_search)
+    return make(libraries.load(library), grid, libraries.fastest_input(library, X), y, folds)
 
-        search = with_grid_search(SVC(), grid, X.astype(np.float32), y, folds)
-    elif library == "sklearn":
-        from sklearn.svm import SVC
 
-        search = with_grid_search(SVC(), grid, X, y, folds)
-    else:
-        search = (with_kgpu if library == "kgpu" else with_torchkm)(grid, X, y, folds)
-    first, scores = timed(search)
+def measure(library, name, folder):
+    search = prepare(library, GRIDS[name], *GRIDS[name].load(folder))
+    first, scores = timed(lambda: np.asarray(search()))
     return {"first": first, "warm": timed(search)[0] if library == "kgpu" else first, "scores": scores}
+
+
+def time_torchkm(data, Cs, gammas):
+    """A case of `bench device`. It is here because a peer's process cannot import those, which need JAX."""
+    seconds, scores = timed(prepare("torchkm", Grid(data, Cs, gammas), *data()[:2]))
+    return {"first": seconds, "note": f"best {scores.max():.4f}"}
 
 
 def run(names, folder, peers):
@@ -110,11 +106,10 @@ def run(names, folder, peers):
     is_right = True
     for name in names:
         y, ours = GRIDS[name].load(folder)[1], None
-        for library in (
-            "kgpu",
-            *(peer for peer in peers if peer != "torchkm" or (len(set(y)) == 2 and len(y) <= TORCHKM_ROWS)),
-        ):
-            result = in_own_process("bench.sweeps", library, name, folder)
+        for library, python in libraries.with_kgpu(peers).items():
+            if library == "torchkm" and (len(set(y)) > 2 or len(y) > TORCHKM_ROWS):
+                continue
+            result = in_own_process(measure, library, name, folder, python=python)
             ours, scores = ours or result, result["scores"]
             own = ours["scores"].mean(axis=-1, keepdims=True) if library == "torchkm" else ours["scores"]
             apart, best = np.abs(scores - own) * len(y) / FOLDS, scores.mean(axis=-1).max()
@@ -129,7 +124,3 @@ def run(names, folder, peers):
                 flush=True,
             )
     return is_right
-
-
-if __name__ == "__main__":
-    np.savez(sys.argv[4], **measure(*sys.argv[1:4]))

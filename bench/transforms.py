@@ -11,7 +11,7 @@ import numpy as np
 
 import kgpu
 from bench.cases import CASES
-from bench.worker import REPEATS, timed
+from bench.timing import REPEATS, timed
 
 BATCH = 6
 

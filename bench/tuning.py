@@ -1,27 +1,15 @@
 """Test accuracy of `tune` at its defaults, with a gamma per feature, beside the best of a grid."""
 
-import itertools
-from pathlib import Path
-
 import numpy as np
 
 import kgpu
 from bench import deep
+from bench.cases import splits
 from bench.sweeps import powers
-from bench.worker import timed
+from bench.timing import timed
 
 SETS = ["splice", "ida_german", "ida_diabetis", "ida_waveform", "ida_image", "ida_banana"]
 GRID = {"C": powers(-3, 9), "gamma": powers(-11, 1)}
-
-
-def splits(folder, name):
-    with np.load(Path(folder) / f"{name}.npz") as data:
-        if "train_idx" not in data:
-            return [[data[f"{kind}_{part}"] for part in ("train", "test") for kind in "Xy"]]
-        pairs = zip(data["train_idx"], data["test_idx"], strict=True)
-        return [
-            [data[f"{kind}_pool"][rows] for rows, kind in itertools.product(pair, "Xy")] for pair in pairs
-        ]
 
 
 def compare(X, y, X_test, y_test):

@@ -1,90 +1,133 @@
-"""One library on one case, in a process of its own, so that first calls and peak memory are its own."""
+"""Calls in another process, of any interpreter, so that first calls, peak memory and crashes are its own.
 
-import resource
+A function is sent by name, so the worker imports its module. Results should be plain data or NumPy arrays.
+"""
+
+import contextlib
+import inspect
+import os
+import signal
 import subprocess
 import sys
-import tempfile
-import time
+import threading
+import traceback
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import numpy as np
-
-from bench.cases import CASES
-
-QUERY_ROWS = 10_000
-# Warm fits repeat up to this often, while they have taken less than this many seconds in all.
-REPEATS, PATIENCE = 5, 6.0
-# Very short calls repeat for this many seconds, since the best of a few is mostly noise.
-LEAST_SECONDS = 0.1
-# The peers get the better of their default kernel cache and a large one, in MB.
-CACHES = (200, 4000)
+ROOT = Path(__file__).parent.parent
+# Seconds between two looks at the clock, and that a process gets to end. One stuck in a driver never does.
+POLL, GRACE = 0.1, 5.0
 
 
-def timed(function):
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
+class WorkerError(Exception):
+    """A call raised an exception, or ended its process with `returncode`."""
+
+    def __init__(self, message, returncode=None):
+        super().__init__(message)
+        self.returncode = returncode
 
 
-def best_time(function, patience=PATIENCE):
-    times = []
-    while (len(times) < REPEATS and sum(times) < patience) or sum(times) < LEAST_SECONDS:
-        times.append(timed(function)[0])
-    return min(times)
+class Worker:
+    """A process that starts at the first call. It is replaced after a failure, which may corrupt it."""
+
+    def __init__(self, python=sys.executable, environment=None):
+        self.python, self.environment, self._process = python, environment or {}, None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def call(self, function, *arguments):
+        [result] = self.stream(function, *arguments)
+        return result
+
+    def stream(self, function, *arguments, is_late=lambda: False):
+        """What the function yields, as it comes, or what it returns. Raises TimeoutError once `is_late()`."""
+        if not self._process:
+            self._start()
+        try:
+            self._connection.send((function, arguments))
+            while (message := self._receive(is_late))[0] == "result":
+                yield message[1]
+            if message[0] == "error":
+                raise WorkerError(message[1])
+        except TimeoutError:
+            self._kill()
+            raise
+        except (EOFError, OSError):
+            code = self.close()
+            reason = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+            raise WorkerError(f"the process ended: {reason}", code) from None
+        except BaseException:
+            self._kill()
+            raise
+
+    def close(self):
+        """End the process, and give its return code."""
+        process, self._process = self._process, None
+        if not process:
+            return None
+        self._connection.close()
+        with process.stdin:
+            for _ in range(2):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    return process.wait(GRACE)
+                process.kill()
+
+    def _kill(self):
+        if self._process:
+            self._process.kill()
+        self.close()
+
+    def _start(self):
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [self.python, "-m", "bench.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                cwd=ROOT,
+                env=os.environ | self.environment,
+            )
+
+    def _receive(self, is_late):
+        while not self._connection.poll(POLL):
+            if is_late():
+                raise TimeoutError
+        return self._connection.recv()
 
 
-def in_own_process(module, *arguments):
-    """The arrays that `python -m module arguments out` saves."""
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / "result.npz"
-        subprocess.run([sys.executable, "-m", module, *map(str, arguments), out], check=True)
-        with np.load(out) as result:
-            return dict(result)
+def in_own_process(function, *arguments, python=sys.executable):
+    with Worker(python) as worker:
+        return worker.call(function, *arguments)
 
 
-def learners(library, C, gamma):
-    """The library's learners to try, the default first."""
-    if library == "kgpu":
-        import kgpu
-
-        return [kgpu.SVC(kgpu.RBF(gamma), C=C)]
-    if library == "onedal":
-        from sklearnex.svm import SVC
-    else:
-        from sklearn.svm import SVC
-    return [SVC(C=C, gamma=gamma or "scale", cache_size=size) for size in CACHES]
+def end_with_parent():
+    """Standard input closes when the parent dies, even by SIGKILL. An orphan would hold on to the card."""
+    os.read(0, 1)
+    os._exit(1)
 
 
-def megabytes(field):
-    """The memory that this process holds ("VmRSS") or has held ("VmHWM"). Off Linux, always the second."""
-    status = Path("/proc/self/status")
-    if status.exists():  # Unlike ru_maxrss, this does not inherit the parent's peak.
-        return int(status.read_text().split(f"{field}:")[1].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def measure(library, name, folder):
-    case = CASES[name]
-    X, y = case.load(folder)
-    queries = X[np.random.default_rng(0).integers(len(X), size=QUERY_ROWS)]
-    if library == "onedal":  # Its fastest input, converted outside the timing.
-        X, queries = X.astype(np.float32), queries.astype(np.float32)
-    default, *others = learners(library, case.C, case.gamma)
-    first, model = timed(lambda: default.fit(X, y))
-    first_predict, labels = timed(lambda: model.predict(queries))
-    peak = megabytes("VmHWM")
-    if library == "kgpu":
-        warm = best_time(lambda: default.fit(X, y))
-    else:  # A peer compiles nothing, so its first call counts too, and a long one is not repeated.
-        again = others if first > PATIENCE else [default, *others]
-        warm = min(first, *(best_time(lambda each=each: each.fit(X, y)) for each in again))
-    predict = first_predict if first_predict > PATIENCE else best_time(lambda: model.predict(queries))
-    if library == "kgpu":
-        answer = {"support": model.support, "coef": model.dual_coef, "gamma": model.kernel.gamma}
-    else:
-        answer = {"support": model.support_, "coef": model.dual_coef_.T}
-    return answer | {"first": first, "warm": warm, "predict": predict, "peak": peak, "labels": labels}
+def serve(connection):
+    os.set_inheritable(connection.fileno(), False)  # A child that held it open would hide a crash.
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    while True:
+        try:
+            try:
+                function, arguments = connection.recv()
+            except EOFError:
+                return
+            results = function(*arguments)
+            for result in results if inspect.isgenerator(results) else [results]:
+                connection.send(("result", result))
+            connection.send(("done", None))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(("error", f"{type(error).__name__}: {error}".splitlines()[0][:200]))
 
 
 if __name__ == "__main__":
-    np.savez(sys.argv[4], **measure(*sys.argv[1:4]))
+    serve(Connection(int(sys.argv[1])))
