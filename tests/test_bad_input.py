@@ -109,3 +109,19 @@ def test_bad_input_to_a_model():
         model.score(X, y.astype(str))
     with pytest.raises(ValueError, match=r"init must .* same number of classes"):
         kgpu.SVC().fit(*blobs(30, classes=3), init=model)
+
+
+@pytest.mark.parametrize(
+    "labels", [["a", "a\0"], [b"a", b"a\0"], [2**53, 2**53 + 1, 1.0], [2**63 + 1, 2**63, -1]]
+)
+def test_labels_that_numpy_would_merge_stay_apart(labels):
+    rows = np.arange(len(labels))[:, None]
+    model = kgpu.SVC(C=100.0).fit(rows, labels)
+    assert model.predict(rows).tolist() == labels
+    assert model.score(rows, labels) == 1
+
+
+def test_a_warp_that_mixes_rows_is_refused():
+    X, y = blobs(120)
+    with pytest.raises(ValueError, match="must treat each row on its own"):
+        kgpu.SVC(kgpu.Warped(kgpu.RBF(), lambda _, rows: rows - rows.mean(axis=0))).fit(X, y)

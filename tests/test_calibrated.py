@@ -64,3 +64,10 @@ def test_what_it_cannot_calibrate():
         kgpu.Calibrated(kgpu.SVR()).fit(*blobs(20))
     with pytest.raises(ValueError, match="at least two rows"):
         kgpu.Calibrated(kgpu.SVC()).fit(blobs(20)[0], np.arange(20) == 0)
+
+
+def test_weights_that_sum_to_one_do_not_flatten_the_probabilities():
+    X, y = blobs(120)
+    plain = kgpu.Calibrated(kgpu.SVC()).fit(X, y)
+    weighted = kgpu.Calibrated(kgpu.SVC(C=120.0)).fit(X, y, sample_weight=np.full(120, 1 / 120))
+    assert_close(weighted.predict_proba(X), plain.predict_proba(X), atol=1e-3)

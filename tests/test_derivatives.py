@@ -259,3 +259,18 @@ def test_a_class_weight_of_zero():
     with jax.enable_x64(True):
         expected = float(loss(1e-7, EXACT) - loss(0.0, EXACT)) / 1e-7
     assert_close(jax.grad(loss)(0.0, kgpu.SMO()), expected, rtol=1e-2)
+
+
+def project(weights, rows):
+    return rows @ weights
+
+
+def test_a_default_gamma_follows_the_data():
+    X, y = blobs(120)
+
+    def loss(arguments, tol=1e-3):
+        rows, weights = arguments
+        kernel = kgpu.Warped(kgpu.RBF(), project, weights)
+        return (kgpu.SVC(kernel, solver=kgpu.SMO(tol)).fit(rows, y).decision_function(X) ** 2).sum()
+
+    assert_gradient(loss, (X, np.eye(4) + 0.1), reference=lambda arguments: loss(arguments, 1e-11))

@@ -1,5 +1,6 @@
 """SVR, the nu forms and the one-class model, against LIBSVM."""
 
+import jax
 import numpy as np
 import pytest
 from sklearn import svm
@@ -125,3 +126,21 @@ def test_a_warm_start_into_a_tube_that_holds_every_row():
     for C in 0.3, 1, 3, 10:
         wide = kgpu.SVR(C=C, epsilon=10).fit(X, y, init=kgpu.SVR(C=C).fit(X, y))
         assert_close(wide.intercept, (y.min() + y.max()) / 2, atol=1e-9)
+
+
+@pytest.mark.parametrize("scale", [1, 0.7, 1.3])
+@pytest.mark.parametrize("rows", [120, 1000])
+def test_one_class_rows_on_the_boundary_are_inside_in_any_batch(scale, rows):
+    X = scale * np.random.default_rng(0).integers(2, size=(rows, 3))
+    model = kgpu.OneClassSVM(nu=0.05).fit(X)
+    together = model.predict(X)
+    assert (together == -1).mean() <= 0.05
+    assert (together == np.concatenate([model.predict(row[None]) for row in X])).all()
+    assert (together == jax.jit(model.predict)(X)).all()
+
+
+@pytest.mark.parametrize("nu", [0.01, 0.1, 0.5])
+def test_at_most_a_share_nu_of_the_rows_is_outside(nu):
+    for seed in range(5):
+        X = blobs(1000, 3, seed=seed)[0]
+        assert (kgpu.OneClassSVM(kgpu.RBF(2.0), nu).fit(X).predict(X) == -1).mean() <= nu

@@ -133,3 +133,11 @@ def test_a_gamma_that_is_not_tuned_stays_each_fold_s_own():
     )
     assert tuned.history["score"][0] == kgpu.cross_validate(kgpu.SVC(C=2), rows, y, cv=cv).scores[0]
     assert tuned.learner.kernel.gamma is None
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.lookahead(optax.adam(0.1), 2, 0.5), optax.contrib.sophia(0.1), optax.adam, "adam"]
+)
+def test_an_optimizer_that_needs_more_than_a_gradient_is_refused_by_name(optimizer):
+    with pytest.raises(TypeError, match=r"optimizer must .*optax\.adam"):
+        kgpu.tune(kgpu.SVC(), *blobs(120), optimizer=optimizer, steps=2)

@@ -24,6 +24,11 @@ with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
 
 
+def is_transforming() -> bool:
+    """Whether this call is inside `jit`, `vmap` or `grad`."""
+    return get_opaque_trace_state() != _NO_TRANSFORMATION
+
+
 def is_traced(*trees: Tree) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
     return bool(tracers(trees))
@@ -31,7 +36,7 @@ def is_traced(*trees: Tree) -> bool:
 
 def tracers(tree: Tree) -> list[Array]:
     """The leaves that are being traced."""
-    if get_opaque_trace_state() == _NO_TRANSFORMATION:  # This is much quicker than looking.
+    if not is_transforming():  # This is much quicker than looking.
         return []
     return [leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_whole) if isinstance(leaf, jax.core.Tracer)]
 
@@ -87,6 +92,18 @@ def constant(tree: Tree) -> Tree:
         return leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
 
     return jax.tree.map(stop, tree, is_leaf=_is_whole)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view through which `array` cannot be changed."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def copied(array: Array) -> Array:
+    """An array that the caller may change, with no effect on this one."""
+    return array.copy() if isinstance(array, np.ndarray) else array
 
 
 def ceil_div(count: Array, step: int) -> Array:

@@ -9,11 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, constant, is_traced, namespace
+from kgpu.core.arrays import Array, constant, copied, is_traced, is_transforming, namespace
 from kgpu.core.placement import home, is_resident, settled, to_host, unsharded
-from kgpu.core.precision import Double, default_float
+from kgpu.core.precision import FLOAT32_WHOLE, Double, default_float
 from kgpu.core.scope import at_once
 from kgpu.core.sparse import Sparse, carried
+
+# A column beyond `FLOAT32_WHOLE` that spans fewer steps of float32 than this has lost what it held.
+LEAST_LEVELS = 64
 
 
 class Checks:
@@ -38,8 +41,8 @@ class Checks:
             raise ValueError(message)
 
     def or_nan(self, result: Array) -> Array:
-        """`result`, or NaN throughout if a traced condition failed."""
-        return jax.numpy.where(self.passed, result, np.nan) if is_traced(self.passed) else result
+        """`result`, or NaN throughout, in its derivatives too, if a traced condition failed."""
+        return result * jax.numpy.where(self.passed, 1.0, np.nan) if is_traced(self.passed) else result
 
     def number(
         self,
@@ -70,10 +73,11 @@ class Checks:
                 raise ValueError(f"{name} must {quality}" + f", but is {plain}" * (quality != "not be NaN"))
         return array
 
-    def matrix(self, name: str, value: Any, sparse: bool | None = False) -> Any:
+    def matrix(self, name: str, value: Any, sparse: bool | None = False, *, empty: bool = False) -> Any:
         """`value` as a finite `Double` of rows by features, in float32 if that loses nothing, else float64.
 
         It is a `Sparse` instead if `sparse` is True, or is None and `value` is sparse and wide.
+        With `empty` it may have no rows, and is then dense.
         """
         if isinstance(value, Sparse):
             return value if sparse is not False else Double(value.to_scipy().toarray())
@@ -89,8 +93,9 @@ class Checks:
                 )
             return Sparse.of(value)
         if sparse:
-            return Sparse.of(self.matrix(name, to_host(value) if is_resident(value) else value).value)
-        matrix = value if isinstance(value, Double) else carried(_as_matrix(name, value))
+            dense = self.matrix(name, to_host(value) if is_resident(value) else value, empty=empty)
+            return Sparse.of(dense.value) if dense.shape[0] else dense
+        matrix = value if isinstance(value, Double) else carried(_as_matrix(name, value, empty))
         if getattr(matrix, "is_checked", False):
             return matrix
         array = constant(matrix.value)
@@ -108,6 +113,18 @@ class Checks:
         matrix.is_checked = True
         return matrix
 
+    def resolved(self, name: str, given: Any, values: Array) -> None:
+        """Refuse training data that JAX has rounded to a few levels. `values` is what `given` became."""
+        if is_rounded(given):
+            values = constant(values)
+            with _for(values):
+                is_fine = (_compiled_is_resolved if isinstance(values, jax.Array) else _is_resolved)(values)
+            self.require(
+                is_fine if is_traced(is_fine) else np.asarray(is_fine),
+                f"{name} has a column too far from zero for float32 to tell its values apart: pass {name} as "
+                "a NumPy array (under jit, close over it), subtract its offset, or turn on jax_enable_x64",
+            )
+
     def targets(self, value: Any, rows: int) -> Array:
         """A regressor's `y` as floats, with one entry or one row for each row of X."""
         if value is None:
@@ -120,6 +137,8 @@ class Checks:
 
     def weights(self, value: Any, rows: int) -> Array:
         """`sample_weight` as one float per row."""
+        if not rows:
+            raise ValueError("X is empty: it has no rows")
         if value is None:
             return np.ones(rows)
         weight = as_floats("sample_weight", value)
@@ -147,6 +166,25 @@ def _qualities(sign: str, infinite: bool, array: Array) -> dict[str, Array]:
 def _and_has_qualities(sign: str, infinite: bool, array: Array, passed: Array) -> Array:
     """One call, since outside `jit` each operation on a batch takes a tenth of a small fit."""
     return functools.reduce(operator.and_, _qualities(sign, infinite, array).values(), passed)
+
+
+def is_rounded(value: Any) -> bool:
+    """Whether JAX, with x64 off, may have taken digits from this array."""
+    return (
+        isinstance(value, jax.Array)
+        and default_float() == np.float32
+        and (value.dtype == np.float32 or is_traced(value))
+    )
+
+
+def _is_resolved(values: Array) -> Array:
+    least, most = values.min(axis=0), values.max(axis=0)
+    size = abs(most)
+    is_blurred = most / 2 - least / 2 < size * (LEAST_LEVELS * np.finfo(np.float32).eps / 2)
+    return ~(is_blurred & (size >= FLOAT32_WHOLE)).any()
+
+
+_compiled_is_resolved = jax.jit(_is_resolved)
 
 
 def check_integer(name: str, value: Any, least: int) -> None:
@@ -195,7 +233,7 @@ def _comparable(name: Any) -> Any:
     return name if isinstance(is_itself := name == name, bool | np.bool_) and is_itself else ...
 
 
-def _as_matrix(name: str, value: Any) -> Array:
+def _as_matrix(name: str, value: Any, empty: bool) -> Array:
     if isinstance(value, jax.core.Tracer):
         array = as_floats(name, value)
     else:
@@ -203,14 +241,16 @@ def _as_matrix(name: str, value: Any) -> Array:
             array = settled(value) if is_resident(value) and value.ndim == 2 else _to_array(name, value)
             fits = array.dtype == np.float32 or array.dtype.itemsize <= 2
             array = _to_float(name, array, np.float32 if fits else np.float64, column_names(value))
+        if is_transforming() and not isinstance(value, jax.Array):
+            array = copied(array)  # A traced model keeps every row, and a derivative may read them later.
     if array.ndim != 2:
         advice = f": use {name}.reshape(-1, 1) for one feature or {name}.reshape(1, -1) for one row"
         raise ValueError(
             f"{name} must be 2-D (rows by features), but has shape {array.shape}"
             + (advice if array.ndim == 1 else "")
         )
-    if 0 in array.shape:
-        raise ValueError(f"{name} is empty: it has no {'features' if len(array) else 'rows'}")
+    if not (array.shape[1] and (len(array) or empty)):
+        raise ValueError(f"{name} is empty: it has no {'features' if len(array) or empty else 'rows'}")
     return array
 
 

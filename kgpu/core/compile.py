@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from kgpu.core.arrays import is_traced
+from kgpu.core.fork import refuse_if_forked
 from kgpu.core.threads import count_sharers
 
 # These apply to one program each and change no global setting; other backends ignore them. Full-width
@@ -62,6 +63,7 @@ def program(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
+            refuse_if_forked()
             if is_traced(args):
                 return nested(*args)
             device = jax.default_device.value

@@ -10,6 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from kgpu.core.arrays import Array, Tree, is_traced, tracers
+from kgpu.core.precision import is_float
 
 
 def is_only_batched(tree: Tree) -> bool:
@@ -65,6 +66,26 @@ def with_tangent(value: Tree, tangent: Callable[..., Tree], *args: Tree) -> Tree
 def with_derivative_of(function: Callable[..., Tree], value: Tree, *args: Any) -> Tree:
     """`value`, which is `function(*args)` found some other way, with the derivatives of `function`."""
     return with_tangent(value, lambda value, linearise, *args: linearise(function), *args)
+
+
+def with_scaled_tangents(tree: Tree, factor: Array) -> Tree:
+    """`tree`, with the derivative of each leaf multiplied by a constant `factor`."""
+    return jax.tree.map(
+        lambda leaf: _scale_tangent(leaf, factor) if is_traced(leaf) and is_float(leaf) else leaf, tree
+    )
+
+
+@jax.custom_jvp
+def _scale_tangent(value: Array, factor: Array) -> Array:
+    return value
+
+
+@functools.partial(_scale_tangent.defjvp, symbolic_zeros=True)
+def _(primals: Tree, tangents: Tree) -> Tree:
+    (value, factor), change = primals, tangents[0]
+    if not isinstance(change, SymbolicZero):
+        change = change * jax.lax.stop_gradient(factor).astype(value.dtype)
+    return _scale_tangent(value, factor), change
 
 
 def without_derivative(message: str, value: Array, *args: Tree) -> Array:

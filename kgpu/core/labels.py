@@ -10,6 +10,7 @@ import numpy as np
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.placement import to_host, unsharded
+from kgpu.core.precision import default_float, is_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +54,27 @@ class Labels:
         return np.array([index.get(label, -1) for label in distinct.tolist()], np.int32)[inverse]
 
     def name(self, index: Array) -> Array:
-        """The label at each index. For -1 it is NaN or the extreme integer; booleans have no such value."""
+        """The label at each index. A traced -1 gives a value that is no class: a spare integer, or NaN.
+
+        Labels whose type has no value to spare, as booleans have not, are then floats.
+        """
         if not is_traced(index):
             return self.array[index]
         labels = self.for_jax()
-        if labels.dtype.kind == "b":
-            return labels[jnp.maximum(index, 0)]
-        return labels.at[index].get(mode="fill", wrap_negative_indices=False)
+        spare: Any = next(
+            (value for value in _from_the_extreme(labels.dtype) if value not in self.values), None
+        )
+        if spare is None:
+            labels, spare = labels.astype(labels.dtype if is_float(labels) else default_float()), np.nan
+        return labels.at[index].get(mode="fill", fill_value=spare, wrap_negative_indices=False)
+
+
+def _from_the_extreme(dtype: np.dtype) -> range:
+    """The values of an integer type, from the one that is furthest from zero."""
+    if dtype.kind not in "iu":
+        return range(0)
+    limits = np.iinfo(dtype)
+    return range(limits.min, limits.max + 1)[:: 1 if limits.min else -1]
 
 
 def as_vector(name: str, values: Any, rows: int) -> Array:
@@ -102,10 +117,11 @@ def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Arr
 
 def _as_array(labels: Any) -> np.ndarray:
     array = to_host(labels)
-    # NumPy turns a list that mixes text with numbers or NaN into text, which would change the labels.
-    if array.dtype.kind in "US" and not isinstance(labels, np.ndarray):
+    # NumPy changes the labels of some lists: it makes text of numbers that are among text, drops a final
+    # NUL, and rounds large integers that are among floats.
+    if array.dtype.kind in "USf" and not hasattr(labels, "dtype"):
         objects = np.asarray(labels, object)
-        if not all(isinstance(label, str | bytes) for label in objects.flat):
+        if ((array.astype(object) != objects) & (array == array)).any():
             return objects
     return array
 

@@ -1,14 +1,15 @@
 """Float64 arrays for callers who may have `jax_enable_x64` off. `seal.in_float64` computes with them."""
 
-import contextvars
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced, untraced
+from kgpu.core.arrays import Array, Tree, is_traced, read_only
+
+# From here on, float32 cannot hold even the whole numbers.
+FLOAT32_WHOLE = 2.0**24
 
 
 def default_float() -> np.dtype:
@@ -25,9 +26,12 @@ class Double:
 
     # Whether it is known to be finite, which for a Gram matrix takes half as long to find as a fit.
     is_checked = False
+    # Whether it stands for rows that the caller gave as a JAX array.
+    is_from_jax = False
 
     def __init__(self, value: Array, is_resident: bool = False) -> None:
-        self._known = None if is_traced(value) else value if is_resident else np.asarray(value)
+        self._known = None if is_traced(value) else value if is_resident else read_only(np.asarray(value))
+        self.is_from_jax = is_resident
         self._parts: Any = (value, None) if self._known is None else None
 
     @classmethod
@@ -103,27 +107,3 @@ def is_float(leaf: Any) -> bool:
 def cast(tree: Tree, dtype: Any) -> Tree:
     """`tree` with its float leaves in `dtype`."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
-
-
-_wants_numpy = contextvars.ContextVar("wants_numpy", default=False)
-
-
-def on_host(method: Callable[..., Array], *args: Any) -> Array:
-    """A model's method, for a caller that will go on in NumPy. A known result need not be a JAX array."""
-    token = _wants_numpy.set(True)
-    try:
-        return method(*args)
-    finally:
-        _wants_numpy.reset(token)
-
-
-def as_result(array: Array) -> jax.Array:
-    """`array` as a JAX array of the caller's float type, without compiling anything."""
-    if is_traced(array):
-        return array
-    with np.errstate(over="ignore"):
-        array = np.asarray(array, default_float())
-    if _wants_numpy.get():
-        return array
-    with untraced():
-        return jax.device_put(array)

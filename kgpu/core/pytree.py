@@ -1,5 +1,6 @@
 """Immutable records that JAX can flatten."""
 
+import copy
 import dataclasses
 import inspect
 from typing import Any, dataclass_transform
@@ -7,7 +8,7 @@ from typing import Any, dataclass_transform
 import jax
 import numpy as np
 
-from kgpu.core.arrays import is_key
+from kgpu.core.arrays import is_key, read_only
 
 # The most entries of an array, and characters of a collection, that a record prints.
 SHOWN_ENTRIES, SHOWN_CHARACTERS = 6, 100
@@ -59,6 +60,26 @@ def pytree[T](cls: type[T]) -> type[T]:
 def replace[T](record: T, **changes: Any) -> T:
     """A copy of a pytree record with some fields changed."""
     return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+
+
+def own_fields(record: Any) -> None:
+    """Give a new record copies of the arrays and collections in its fields, which their owner may change."""
+    for field in dataclasses.fields(record):
+        if not field.metadata.get("static"):
+            vars(record)[field.name] = snapshot(getattr(record, field.name))
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of `value`'s collections, and a read-only one of each of its NumPy arrays."""
+    if isinstance(value, np.ndarray):
+        return read_only(value.copy())
+    if isinstance(value, dict):  # Labels as keys may be of types that JAX could not sort.
+        value = copy.copy(value)
+        value.update({key: snapshot(each) for key, each in value.items()})
+        return value
+    if isinstance(value, list | tuple):
+        return jax.tree.map(snapshot, value, is_leaf=lambda node: node is not value)
+    return value.copy() if hasattr(value, "to_numpy") and hasattr(value, "copy") else value
 
 
 def _describe(self: Any) -> str:

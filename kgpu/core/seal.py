@@ -17,6 +17,7 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, is_key, is_traced, namespace
 from kgpu.core.compile import program
 from kgpu.core.devices import choices
+from kgpu.core.fork import refuse_if_forked
 from kgpu.core.lockstep import in_lockstep, room_for_fits
 from kgpu.core.placement import mesh_of
 from kgpu.core.precision import Double, default_float, is_double, is_float
@@ -44,6 +45,7 @@ def in_float64(
             return function(
                 *jax.tree.map(lambda leaf: _widen(leaf) if _is_data(leaf) else leaf, args, is_leaf=is_double)
             )
+    refuse_if_forked()
     leaves, form = _Form.of(args)
     traced = tuple(map(is_traced, leaves))
     known = [leaf for leaf, is_so in zip(leaves, traced, strict=True) if not is_so]

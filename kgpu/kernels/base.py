@@ -13,8 +13,11 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.devices import choices
+from kgpu.core.fork import refuse_if_forked
 from kgpu.core.placement import is_resident
-from kgpu.core.precision import Double, as_result, cast
+from kgpu.core.precision import Double, cast
+from kgpu.core.pytree import own_fields
+from kgpu.core.results import Result, as_result
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse, carried
 
@@ -48,8 +51,7 @@ class Sample(NamedTuple):
     def gamma(self, gamma: Any, power: float = 1.0, divisor: float = 1.0) -> Array:
         """`gamma`, checked. None is (s / divisor)^power, with s = 1 / (features x variance)."""
         if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
-            X, weight = carried(constant(self.X)), constant(self.weight)
-            variance = in_float64(_variance, X, weight)
+            variance = in_float64(_variance, carried(self.X), self.weight)
             xp = namespace(variance)
             with np.errstate(over="ignore"):
                 gamma = (divisor * xp.where(variance > 0, self.X.shape[1] * variance, 1)) ** -power
@@ -103,6 +105,9 @@ class Kernel(abc.ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.has_numpy = vars(cls).get("has_numpy", False)  # A subclass may have another formula.
+
+    def __post_init__(self) -> None:
+        own_fields(self)
 
     @abc.abstractmethod
     def formula(self, x: Tree, z: Tree) -> Array:
@@ -171,23 +176,31 @@ class Kernel(abc.ABC):
             return jax.vmap(against_all)(A)
         return lax.map(jax.checkpoint(against_all), A, batch_size=batch)
 
-    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
-        """The Gram matrix k(X[i], Z[j]). A `gamma` of None takes its value from X."""
-        checks = Checks()
-        kernel, X = self._admit(X, checks)
-        Z = X if Z is None else checks.matrix("Z", Z, isinstance(X, Sparse))
-        if Z.shape[1] != X.shape[1]:
-            raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
-        return checks.or_nan(as_result(in_float64(_gram, kernel, X, Z)))
+    def __call__(self, X: Any, Z: Any = None) -> Result:
+        """The Gram matrix k(X[i], Z[j]). A `gamma` of None takes its value from Z, or without that from X.
 
-    def diag(self, X: Any) -> jax.Array:
+        So `kernel(new, training)` goes with `kernel(training)`.
+        """
+        checks = Checks()
+        kernel, columns = self._admit(*(("X", X) if Z is None else ("Z", Z)), checks)
+        rows = columns if Z is None else checks.matrix("X", X, isinstance(columns, Sparse), empty=True)
+        if rows.shape[1] != columns.shape[1]:
+            raise ValueError(f"X has {rows.shape[1]} features, but Z has {columns.shape[1]}")
+        if not rows.shape[0]:
+            return as_result(np.zeros((0, columns.shape[0])), X)
+        return checks.or_nan(as_result(in_float64(gram_matrix, kernel, rows, columns), X))
+
+    def diag(self, X: Any) -> Result:
         """The diagonal k(X[i], X[i])."""
         checks = Checks()
-        return checks.or_nan(as_result(in_float64(_diagonal, *self._admit(X, checks))))
+        return checks.or_nan(as_result(in_float64(_diagonal, *self._admit("X", X, checks)), X))
 
-    def _admit(self, X: Any, checks: Checks) -> tuple[Self, Double]:
-        X = checks.matrix("X", X, None if self.takes_sparse else False)
-        return self.resolve(Sample(X.value, np.ones(X.shape[0]), checks)), X
+    def _admit(self, name: str, X: Any, checks: Checks) -> tuple[Self, Double]:
+        refuse_if_forked()
+        rows = checks.matrix(name, X, None if self.takes_sparse else False)
+        if rows.shape[0] > 1:
+            checks.resolved(name, X, rows.value)
+        return self.resolve(Sample(rows.value, np.ones(rows.shape[0]), checks)), rows
 
     def __radd__(self, other: Any) -> "Kernel":
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For the built-in `sum`.
@@ -230,7 +243,8 @@ def root_of_weights(weights: Array) -> Array:
 
 
 @jax.jit
-def _gram(kernel: Kernel, X: Array, Z: Array) -> Array:
+def gram_matrix(kernel: Kernel, X: Array, Z: Array) -> Array:
+    """k(X[i], Z[j]) for a resolved kernel. Call this inside `in_float64`."""
     rows, others = kernel.warp(widest(X)), kernel.warp(widest(Z))
     if not kernel.has_product:
         return kernel.pairwise(rows, others)

@@ -16,6 +16,9 @@ from kgpu.core.sparse import carried
 from kgpu.kernels.algebra import Wrapper, resolve_part
 from kgpu.kernels.base import Kernel, Rounding, Sample, widest
 
+# How far a row's features may move with its company, relative to the largest. It allows for short floats.
+ROW_TOLERANCE = 1e-2
+
 
 @pytree
 class Custom(Kernel):
@@ -51,11 +54,23 @@ class Warped(Wrapper):
     def resolve(self, sample: Sample) -> Self:
         owned = _checked_params(self.fn, self.params, sample.checks)
         params, X = constant((owned, sample.X))
+        features = self._features(params, X)
+        sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
+        if isinstance(features, np.ndarray) and isinstance(X, np.ndarray):
+            alone = self._features(params, np.broadcast_to(X[-1], X.shape))[0]
+            sample.checks.require(
+                abs(alone - features[-1]) <= ROW_TOLERANCE * abs(features).max(),
+                "fn of Warped must treat each row on its own, but a row's features depend on the other rows "
+                "or on its place: keep any statistics of the data in params, and turn off dropout",
+            )
+        if is_traced(owned, sample.X) and _takes_defaults(self.kernel):  # They have derivatives too.
+            features = self._features(owned, sample.X)
+        return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
+
+    def _features(self, params: Tree, X: Array) -> Array:
         padded = carried(X if is_resident(X) else pad_rows(X, size_class(len(X))))
         features = in_float64(_apply, self.fn, params, padded)
-        features = (features if is_traced(features) else to_host(features))[: len(X)]
-        sample.checks.require(namespace(features).isfinite(features), "fn of Warped gives NaN or infinity")
-        return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
+        return (features if is_traced(features) else to_host(features))[: len(X)]
 
     def formula(self, x: Tree, z: Tree) -> Array:
         return self.kernel.formula(x, z)
@@ -79,6 +94,13 @@ def _apply(fn: Callable[[Any, Array], Array], params: Any, X: Array) -> Array:
             f"fn of Warped must return a 2-D array, a row for each row, but gave {features.shape}"
         )
     return features
+
+
+def _takes_defaults(kernel: Any) -> bool:
+    """Whether a parameter is left to be taken from the data."""
+    return isinstance(kernel, Kernel) and any(
+        value is None or isinstance(value, str) or _takes_defaults(value) for value in vars(kernel).values()
+    )
 
 
 def _checked_params(fn: Any, params: Any, checks: Checks) -> Tree:

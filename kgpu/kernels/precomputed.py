@@ -2,14 +2,13 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, namespace, pad_rows, size_class
 from kgpu.core.checks import Checks
 from kgpu.core.placement import aligned_view
-from kgpu.core.precision import as_result
 from kgpu.core.pytree import pytree, static
+from kgpu.core.results import Result, as_result
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.algebra import resolve_part
@@ -36,13 +35,13 @@ class Precomputed(Kernel):
     def formula(self, x: Array, z: Array) -> Array:
         raise TypeError("Precomputed has no formula")
 
-    def __call__(self, X: Any, Z: Any = None) -> jax.Array:
+    def __call__(self, X: Any, Z: Any = None) -> Result:
         """X itself."""
-        return as_result(Checks().matrix("X", X).value)
+        return as_result(Checks().matrix("X", X).value, X)
 
-    def diag(self, X: Any) -> jax.Array:
+    def diag(self, X: Any) -> Result:
         """The diagonal of X."""
-        return as_result(Checks().matrix("X", X).value.diagonal())
+        return as_result(Checks().matrix("X", X).value.diagonal(), X)
 
 
 @pytree
@@ -53,6 +52,9 @@ class Lookup(Kernel):
     first: int = static()  # where it begins in `values`
     side: int = static()
     is_symmetric: bool = static()  # whether it is known to be
+
+    def __post_init__(self) -> None:
+        """The matrix is not copied: no model keeps it."""
 
     @classmethod
     def of(cls, K: Array) -> Self:

@@ -11,8 +11,9 @@ from kgpu.core.checks import Checks
 from kgpu.core.folds import deal_rows, make_folds
 from kgpu.core.labels import Labels, index_of_decisions
 from kgpu.core.placement import fetch
-from kgpu.core.precision import Double, as_result
+from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result, as_result, on_host
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.core.threads import OVERLAP, count_threads, spread
@@ -162,7 +163,10 @@ def _calibrate(
 def _sigmoids(
     scheme: Scheme, decisions: Array, label: Array, weight: Array, tests: Array, is_real: Array
 ) -> tuple[Double, Double, Array]:
-    rows = tests.ravel()
+    rows, xp = tests.ravel(), namespace(weight)
+    # Platt's targets count rows. Weights below one are worth their effective number: (sum w)^2 / sum w^2.
+    typical = (weight * (weight / weight.sum())).sum()
+    weight = weight / xp.where(typical < 1, typical, 1)
     slopes, levels = fit_sigmoids(
         scheme, decisions.reshape(len(rows), -1), label[rows], weight[rows] * is_real.ravel()
     )
@@ -206,16 +210,16 @@ class CalibratedModel(Classifier):
         )
         return replace(info, code=namespace(codes).maximum(*codes))
 
-    def predict_proba(self, X: Any) -> jax.Array:
+    def predict_proba(self, X: Any) -> Result:
         """Shape (rows, classes), in the order of `classes`."""
         return self._evaluate(X, _probabilities)
 
-    def decision_function(self, X: Any) -> jax.Array:
+    def decision_function(self, X: Any) -> Result:
         """The log odds of `classes[1]`, or each class's log probability."""
         return self._evaluate(X, _decisions)
 
     def predict_index(self, X: Any) -> Array:
-        return index_of_decisions(self.predict_proba(X))
+        return index_of_decisions(on_host(self.predict_proba, X))
 
     def compact(self) -> Self:
         return replace(self, model=self.model.compact())
@@ -223,12 +227,14 @@ class CalibratedModel(Classifier):
     def require_single(self) -> None:
         self.model.require_single()
 
-    def _evaluate(self, X: Any, summarise: Any) -> jax.Array:
-        inputs = _inputs(self.model, X)
-        inputs = (inputs if is_traced(inputs) else np.asarray(inputs)).reshape(len(inputs), -1)
+    def _evaluate(self, X: Any, summarise: Any) -> Result:
+        inputs = on_host(_inputs, self.model, X)
+        inputs = (inputs if is_traced(inputs) else np.asarray(inputs)).reshape(
+            len(inputs), self.sigmoids.problems
+        )
         terms = summarise, self.slopes, self.levels, self.sigmoids, self.present
         width = len(self.labels) ** 2  # Coupling solves a system for each row.
-        return as_result(in_float64(map_rows, inputs, width, _from_inputs, *terms, rowwise=True))
+        return as_result(in_float64(map_rows, inputs, width, _from_inputs, *terms, rowwise=True), X)
 
     def __repr__(self) -> str:
         return f"CalibratedModel({self.model!r})"

@@ -3,13 +3,12 @@
 import abc
 from typing import Any
 
-import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels, as_vector, index_of_decisions
-from kgpu.core.precision import on_host
+from kgpu.core.results import Result, on_host
 
 
 class Classifier(abc.ABC):
@@ -18,7 +17,7 @@ class Classifier(abc.ABC):
     labels: Labels
 
     @abc.abstractmethod
-    def decision_function(self, X: Any) -> jax.Array:
+    def decision_function(self, X: Any) -> Result:
         """Shape (rows,) for two classes, positive for `classes[1]`; otherwise (rows, classes)."""
 
     @property
@@ -37,8 +36,8 @@ class Classifier(abc.ABC):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The accuracy on (X, y), weighted by `sample_weight`."""
         predicted, checks = self.predict_index(X), Checks()
-        truth = self.labels.find(as_vector("y", y, len(predicted)))
         weight = checks.weights(sample_weight, len(predicted))
+        truth = self.labels.find(as_vector("y", y, len(predicted)))
         checks.require(predicted >= 0, "the model gives NaN for X")
         accuracy = checks.or_nan(((predicted == truth) * weight).sum() / weight.sum())
         return accuracy if is_traced(accuracy) else float(accuracy)

@@ -18,6 +18,7 @@ from kgpu.core.arrays import (
 )
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import choices, default_device
+from kgpu.core.fork import is_forked, refuse_if_forked
 from kgpu.core.lockstep import even_width
 from kgpu.core.placement import fetch, placed, to_host, window
 from kgpu.core.precision import Double, default_float
@@ -33,6 +34,7 @@ from kgpu.gram.precision import (
     only,
 )
 from kgpu.kernels.base import Kernel
+from kgpu.models.resolution import has_offset
 from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums, tile_width
 
 # The most points in one call, and the most entries that a call's points or new rows may have.
@@ -72,7 +74,16 @@ class Expansion:
     groups: int = static()
     is_small: bool = static()
 
-    remembered = ("lost",)
+    remembered = ("lost", "has_offset")
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether new rows may need more digits than the caller's float type has."""
+        return vars(self).get("has_offset") or (default_float() == np.float32 and self._has_offset)
+
+    @functools.cached_property
+    def _has_offset(self) -> bool:
+        return has_offset(self.points)
 
     @property
     def lost(self) -> tuple[str, ...]:
@@ -120,10 +131,10 @@ class Expansion:
 
     def _map_known(self, finish: Any, precision: Array, X: np.ndarray, args: Tree) -> np.ndarray:
         if self._suits_numpy(X):
-            with np.errstate(all="ignore"):
-                values, by_group = self._on_host
-                sums = values(X.astype(np.float64)) @ by_group
-                return finish(sums.reshape(len(X), self.groups, -1), *args)
+            return self._map_in_numpy(X, finish, args)
+        if is_forked() and self.kernel.has_numpy and isinstance(X, np.ndarray):
+            return map_rows(X, max(len(self.group), self._sums), self._map_in_numpy, finish, args)
+        refuse_if_forked()
         kernel, anchors, slabs = self._on_device()
         height = self._height(X)
         ladder = self._ladder(anchors, height, float32=True)
@@ -142,6 +153,12 @@ class Expansion:
             sums = functools.reduce(np.add, map(np.asarray, parts))
             results.append(finish(sums.transpose(2, 0, 1)[: len(X) - start], *args))
         return np.concatenate(results)
+
+    def _map_in_numpy(self, X: np.ndarray, finish: Any, args: Tree) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            values, by_group = self._on_host
+            sums = values(X.astype(np.float64)) @ by_group
+            return finish(sums.reshape(len(X), self.groups, -1), *args)
 
     @property
     def _sums(self) -> int:
@@ -249,6 +266,8 @@ def _map_sealed(
 
 def map_rows(X: Array, width: int, function: Any, *args: Tree) -> Array:
     """`function(rows, *args)` on tiles of X, for a function that holds `width` numbers per row."""
+    if not len(X):
+        return function(pad_rows(X, 1), *args)[:0]
     height = min(len(X), max(1, SLAB_ENTRIES // 8 // max(width, X.shape[1])))
     return _in_tiles(lambda rows: function(rows, *args), X, height)
 

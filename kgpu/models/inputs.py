@@ -6,6 +6,7 @@ import numpy as np
 
 from kgpu.core.arrays import Array, count_values
 from kgpu.core.checks import Checks, column_names
+from kgpu.core.fork import refuse_if_forked
 from kgpu.core.labels import Labels, encode
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, static
@@ -21,15 +22,16 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, X: Any, y: Any, learner: Any, classes: Any, checks: Checks) -> "Data":
-        matrix, kind = (
-            checks.matrix("X", X, None if getattr(learner.kernel, "takes_sparse", False) else False),
-            learner.target,
-        )
-        rows, labels = matrix.shape[0], None
+        refuse_if_forked()
+        matrix = checks.matrix("X", X, None if getattr(learner.kernel, "takes_sparse", False) else False)
+        checks.resolved("X", X, matrix.value)
+        kind, rows, labels = learner.target, matrix.shape[0], None
         if kind == "classes":
             labels, target = encode(y, classes, rows, checks)
+        elif kind:
+            checks.resolved("y", y, target := checks.targets(y, rows))
         else:
-            target = checks.targets(y, rows) if kind else np.zeros(rows, np.int32)
+            target = np.zeros(rows, np.int32)
         return cls(matrix, column_names(X), target, labels)
 
     def weigh(self, kernel: Any, sample_weight: Any, checks: Checks) -> "Weighed":

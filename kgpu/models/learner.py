@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from kgpu.core.pytree import fingerprint
+from kgpu.core.pytree import fingerprint, own_fields
 
 _ESTIMATOR_METHODS = ("__sklearn_tags__", "decision_function", "predict", "score", "set_params", "transform")
 
@@ -32,6 +32,9 @@ class Learner(abc.ABC):
     kernel: Any
     # The fields that `fit_each` can vary at little cost. The first is the one to tune with the kernel.
     cheap_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        own_fields(self)
 
     @property
     @abc.abstractmethod

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
-from kgpu.core.checks import Checks, check_columns
+from kgpu.core.arrays import Array, Tree, constant, copied, is_traced, namespace, read_only
+from kgpu.core.checks import Checks, check_columns, is_rounded
 from kgpu.core.placement import by_share
-from kgpu.core.precision import Double, as_result
-from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.precision import Double
+from kgpu.core.pytree import pytree, replace, snapshot, static
+from kgpu.core.results import Result, as_result
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse, carried, entries
 from kgpu.kernels.base import Kernel
@@ -19,6 +20,7 @@ from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
 from kgpu.models.inputs import Weighed
+from kgpu.models.resolution import if_resolved
 from kgpu.solvers.status import Info, Status
 
 # The scheme of a model whose functions are simply the columns of its coefficients.
@@ -44,16 +46,20 @@ class Model:
     features: int = static()
     columns: tuple[Any, ...] | None = static()
 
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields |= {name: read_only(value) for name, value in fields.items() if isinstance(value, np.ndarray)}
+
     @property
     def kernel(self) -> Kernel:
         """The kernel, with its defaults fixed."""
-        return self.expansion.kernel
+        return jax.tree.map(snapshot, self.expansion.kernel)
 
     @property
     def support_vectors(self) -> Array:
         """The rows of X at `support`."""
         points = self.expansion.points.value
-        return points.to_scipy() if isinstance(points, Sparse) else points
+        return points.to_scipy() if isinstance(points, Sparse) else copied(points)
 
     def compact(self) -> Self:
         """The same model without the rows whose coefficients are all zero."""
@@ -72,38 +78,51 @@ class Model:
                 "or pick one with jax.tree.map(lambda leaf: leaf[i], models)"
             )
 
-    def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> jax.Array:
+    def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> Result:
         """`summarise(values, *args)` in float64, where the values have a column for each function."""
         self.require_single()
-        matrix = Checks().matrix("X", X, isinstance(self.expansion.points, Sparse))
+        matrix = Checks().matrix(
+            "X", self._resolved(X), isinstance(self.expansion.points, Sparse), empty=True
+        )
         check_columns(X, matrix.shape[1], self.columns, self.features)
+        if not matrix.shape[0]:
+            ending = _Ending(self.scheme, summarise, self.offsets, args)
+            return as_result(in_float64(_from_no_rows, ending), X)
         if getattr(matrix, "is_resident", False) and not is_traced(self, args):
-            return by_share(
-                lambda rows: self._evaluate_checked(Double(rows, True), summarise, args), matrix.value
-            )
-        return self._evaluate_checked(matrix, summarise, args)
 
-    def _evaluate_checked(self, matrix: Double, summarise: Callable[..., Array], args: Tree) -> jax.Array:
+            def on_device(rows: Array) -> Array:
+                return as_result(self._evaluate_checked(Double(rows, True), summarise, args), X)
+
+            return by_share(on_device, matrix.value)
+        return as_result(self._evaluate_checked(matrix, summarise, args), X)
+
+    def _resolved(self, X: Any) -> Any:
+        """X, unless JAX has rounded away digits that the kernel would see."""
+        expansion = self.expansion
+        is_in_doubt = is_rounded(X) and expansion.has_offset
+        return if_resolved(X, expansion.kernel, expansion.points) if is_in_doubt else X
+
+    def _evaluate_checked(self, matrix: Double, summarise: Callable[..., Array], args: Tree) -> Array:
         scheme, is_sparse = self.scheme, isinstance(matrix, Sparse)
         ending, expansion = _Ending(scheme, summarise, self.offsets, args), self.expansion
         width = scheme.groups * expansion.coef.shape[1]
         if self.normals is not None and not is_sparse:
             result = in_float64(map_rows, matrix, width, _from_normals, self.normals, ending, rowwise=True)
-        elif isinstance(self.kernel, Precomputed):
+        elif isinstance(expansion.kernel, Precomputed):
             terms = self.support, expansion.coef, expansion.group
             result = in_float64(map_rows, matrix, width, _from_gram, *terms, ending, rowwise=True)
         else:
             result = expansion.map(matrix, _from_sums, ending)
         if is_traced(matrix):  # A row that is not finite spoils only its own result.
             is_finite = namespace(matrix).isfinite(entries(matrix.value)).all(axis=1)
-            result = namespace(matrix).where(is_finite, result.T, np.nan).T
+            result = (result.T * namespace(matrix).where(is_finite, 1.0, np.nan)).T
         elif not is_traced(result) and not np.isfinite(result).all():
             if self.info.status >= Status.OVERFLOW:
                 raise ValueError(f"this model's fit failed: {self.info.status}")
             raise KernelOverflow(
                 "the kernel overflows on X: its values are far outside those of the training data"
             )
-        return as_result(result)
+        return result
 
     def _describe(self) -> str:
         if is_traced(self) or np.ndim(self.info.code):
@@ -140,14 +159,14 @@ class DualModel(Model):
             raise AttributeError(
                 "coef exists only with the Linear kernel (and under jit, dense X); see dual_coef"
             )
-        return self.normals.value[..., 0, :] if self._is_single_function else self.normals.value
+        return copied(self.normals.value[..., 0, :] if self._is_single_function else self.normals.value)
 
     @property
     def _is_single_function(self) -> bool:
         return self.scheme.classes == 2
 
     def _by_function(self, values: Array) -> Array:
-        return values[..., 0][()] if self._is_single_function else values
+        return copied(values[..., 0][()] if self._is_single_function else values)
 
 
 def origin_for(kernel: Kernel, X: Array, weight: Array, has_intercept: bool) -> Array:
@@ -219,6 +238,10 @@ class _Ending(NamedTuple):
     def __call__(self, values: Array) -> Array:
         values = namespace(values).asarray(values)
         return self.summarise(values + self.offsets, *self.args)
+
+
+def _from_no_rows(ending: _Ending) -> Array:
+    return ending(0 * ending.offsets[None])[:0]
 
 
 def _from_sums(sums: Array, ending: _Ending) -> Array:

@@ -16,10 +16,11 @@ from kgpu.models.model import PLAIN, Model
 from kgpu.models.row_problems import RowProblems
 from kgpu.models.svc_model import DualClassifier, SVCModel
 from kgpu.models.svm import DualLearner, checked_solver
-from kgpu.models.svr import RegressionTask, SVRModel, single_target
+from kgpu.models.svr import RegressionTask, SVRModel, single_target, solver_for_target
 from kgpu.models.task import Outcome, Task
 from kgpu.solvers.driver import Solutions
 from kgpu.solvers.method import Solver
+from kgpu.solvers.problem import SAFETY
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import Status
 
@@ -131,8 +132,9 @@ class NuSVR(DualLearner):
 
     def task(self, data: Weighed, checks: Checks) -> Task:
         nu, C = _checked_nu(self.nu, checks), checks.number("C", self.C, sign="positive")
+        data = single_target(data)
         return _RegressionTask(
-            single_target(data), checked_solver(self.solver, checks), checks.passed, PLAIN, C, nu
+            data, solver_for_target(self.solver, data, checks), checks.passed, PLAIN, C, nu
         )
 
 
@@ -192,6 +194,13 @@ class _OneClassTask(Task):
     def problems(self, initial: Array, included: Array) -> RowProblems:
         cost = self.cost[:, None]
         return RowProblems.of(0 * cost[:, 0], 0 * cost, cost, included, initial, self.nu * cost.sum(axis=0))
+
+    def finish(self, solutions: Solutions) -> Solutions:
+        """Raise the decisions by what they may be off, so that every row on the boundary is inside."""
+        reports, xp = solutions.reports, namespace(solutions.reports, self.solver)
+        error = reports.gap + SAFETY * (reports.blur + np.finfo(np.float32).eps * reports.rounding)
+        slack = constant(xp.minimum(error + np.finfo(np.float32).tiny, 2 * self.solver.tol))
+        return solutions._replace(reports=reports._replace(level=reports.level + slack))
 
     def model(self, outcome: Outcome) -> "OneClassModel":
         return OneClassModel(**outcome.fields, **one_class_fields())

@@ -1,31 +1,46 @@
 """What all regressors share."""
 
-import abc
 from typing import Any
 
-import jax
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.arrays import Array, constant, is_traced, is_transforming, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.placement import to_host
+from kgpu.core.precision import FLOAT32_WHOLE, default_float
+from kgpu.core.results import Result, is_from_jax, on_host
+from kgpu.core.scope import float64_scope
 from kgpu.core.seal import in_float64
 
 
-class Regressor(abc.ABC):
-    """A fitted model of real values."""
+class Regressor:
+    """A `DualModel` of real values."""
 
-    @abc.abstractmethod
-    def predict(self, X: Any) -> jax.Array:
+    def predict(self: Any, X: Any) -> Result:
         """Each row's value."""
+        is_rounding = is_from_jax(X) and default_float() == np.float32 and not is_transforming()
+        if is_rounding and np.abs(self.offsets.value).max() >= FLOAT32_WHOLE:
+            X = self._resolved(X)
+            with float64_scope():
+                return to_host(on_host(self.predict, X))
+        return self._evaluate(X, _about, self._is_single_function, 0.0)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+    def score(self: Any, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The coefficient of determination R^2 on (X, y), weighted by `sample_weight`."""
-        predicted, checks = self.predict(X), Checks()
-        truth, weight = checks.targets(y, len(predicted)), checks.weights(sample_weight, len(predicted))
-        if truth.size != predicted.size:
-            raise ValueError(f"y has shape {truth.shape}, but the model predicts shape {predicted.shape}")
-        score = checks.or_nan(in_float64(r2, truth, predicted, weight))
+        checks, rows, shape = Checks(), X.shape[0] if hasattr(X, "shape") else len(X), self.offsets.shape
+        weight, truth = checks.weights(sample_weight, rows), checks.targets(y, rows)
+        if truth.size != rows * shape[-1]:
+            shape = (rows,) if self._is_single_function else (rows, shape[-1])
+            raise ValueError(f"y has shape {truth.shape}, but the model predicts shape {shape}")
+        # About one of the targets, predictions keep their differences in float32 too.
+        origin = constant(truth[0])
+        predicted = on_host(self._evaluate, X, _about, self._is_single_function, origin)
+        score = checks.or_nan(in_float64(r2, truth - origin, predicted, weight))
         return score if is_traced(score) else float(score)
+
+
+def _about(values: Array, is_vector: bool, origin: Array) -> Array:
+    return (values[:, 0] if is_vector else values) - origin
 
 
 def r2(truth: Array, predicted: Array, weight: Array) -> Array:

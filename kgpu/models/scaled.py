@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
-from kgpu.core.arrays import Array
-from kgpu.core.checks import Checks, check_choice, check_columns, column_names
+from kgpu.core.arrays import Array, is_traced
+from kgpu.core.checks import Checks, check_choice, check_columns, column_names, is_rounded
 from kgpu.core.placement import home
-from kgpu.core.precision import Double, as_result
+from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result, as_result, is_from_jax
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.learner import Fitted, Request, Wrapping, by_weight
+from kgpu.models.resolution import HARMLESS, if_resolved
 
 # The methods of a model whose first argument is X.
 _TAKE_ROWS = frozenset(
@@ -39,12 +40,29 @@ class Scaling:
     unit: Double
     start: Double
 
+    remembered = ("has_offset",)
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether new rows may need more digits than the caller's float type has."""
+        if default_float() == np.float32 and getattr(self.origin, "is_known", False):
+            error = np.finfo(np.float32).eps * abs(self.origin.value)
+            return bool((error > HARMLESS * self.unit.value).any())
+        return vars(self).get("has_offset", False)
+
     def apply(self, X: Double) -> Double:
         return in_float64(_apply, X, self, rowwise=True)
 
+    def of(self: Any, X: Array) -> Array:
+        """`apply` inside `in_float64`."""
+        return (X - self.origin) / self.unit + self.start
 
-def _apply(X: Array, by: Any) -> Double:
-    return carried((X - by.origin) / by.unit + by.start)
+    def undo(self: Any, scaled: Array) -> Array:
+        return (scaled - self.start) * self.unit + self.origin
+
+
+def _apply(X: Array, by: Scaling) -> Double:
+    return carried(by.of(X))
 
 
 @pytree
@@ -85,12 +103,15 @@ class Scaled(Wrapping):
             )
         if isinstance(kernel, Precomputed):
             raise ValueError("Scaled cannot take a Precomputed kernel: X is a Gram matrix, not features")
-        checks = Checks()  # What is traced and invalid reaches the learner as it is, and fails there.
+        checks = Checks()  # What is traced and invalid reaches the learner as NaN, and fails there.
         matrix = checks.matrix("X", X)
+        checks.resolved("X", X, matrix.value)
         weight = checks.weights(sample_weight, matrix.shape[0])
         interval = kernel.interval if self.method == "range" else None
         scaling = in_float64(_learn, interval, matrix, weight)
-        return scaling, scaling.apply(matrix)
+        return scaling, scaling.apply(
+            Double(checks.or_nan(matrix.value)) if is_traced(X) and is_rounded(X) else matrix
+        )
 
     @property
     def target(self) -> str | None:
@@ -126,9 +147,9 @@ class ScaledModel:
     scaling: Scaling
     columns: tuple[Any, ...] | None = static(default=None)
 
-    def scale(self, X: Any) -> jax.Array:
+    def scale(self, X: Any) -> Result:
         """The rows as the model sees them."""
-        return as_result(self._scale(X).value)
+        return as_result(self._scale(X).value, X)
 
     def compact(self) -> Self:
         """The same model without the rows whose coefficients are all zero."""
@@ -136,9 +157,17 @@ class ScaledModel:
 
     def _scale(self, X: Any) -> Double:
         self.model.require_single()
-        matrix = Checks().matrix("X", X)
+        rows = X
+        if is_rounded(X) and self.scaling.has_offset:
+            core = self.model
+            while hasattr(core, "model"):
+                core = core.model
+            rows = if_resolved(X, core.kernel, core.expansion.points, self.scaling)
+        matrix = Checks().matrix("X", rows, empty=True)
         check_columns(X, matrix.shape[1], self.columns, self.scaling.origin.shape[0])
-        return self.scaling.apply(matrix)
+        scaled = self.scaling.apply(matrix)
+        scaled.is_from_jax = is_from_jax(X)
+        return scaled
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "model":

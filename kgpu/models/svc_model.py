@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, namespace
 from kgpu.core.labels import Labels
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, static
+from kgpu.core.results import Result
 from kgpu.core.seal import in_float64
 from kgpu.models.class_problems import Scheme
 from kgpu.models.classifier import Classifier, without_absent
@@ -24,7 +24,7 @@ class DualClassifier(DualModel, Classifier):
     present: Array  # which classes had any weight
     labels: Labels = static()
 
-    def decision_function(self, X: Any) -> jax.Array:
+    def decision_function(self, X: Any) -> Result:
         """Shape (rows,) for two classes, positive for `classes[1]`; otherwise (rows, classes).
 
         One against one gives each class its votes, plus a tie-breaker of less than a third.
@@ -57,7 +57,7 @@ class SVCModel(DualClassifier):
         with np.errstate(divide="ignore"):
             return self._by_function(2 / xp.sqrt(xp.maximum(squared, 0)))
 
-    def pairwise_decisions(self, X: Any) -> jax.Array:
+    def pairwise_decisions(self, X: Any) -> Result:
         """Shape (rows, pairs): the decision values behind the votes of a one-vs-one model."""
         if self.scheme.classes > 2 and not self.scheme.pairwise:
             raise ValueError('pairwise_decisions needs multiclass="ovo"')

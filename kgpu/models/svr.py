@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import jax
-
 from kgpu.core.arrays import Array, constant, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.pytree import pytree, replace
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.inputs import Weighed
-from kgpu.models.model import PLAIN, DualModel, first_column
+from kgpu.models.model import PLAIN, DualModel
 from kgpu.models.regressor import Regressor
 from kgpu.models.row_problems import RowProblems
 from kgpu.models.svm import DualLearner, checked_solver
@@ -37,9 +35,21 @@ class SVR(DualLearner):
             checks.number("C", self.C, sign="positive"),
             checks.number("epsilon", self.epsilon, sign="non-negative"),
         )
-        return _Task(
-            single_target(data), checked_solver(self.solver, checks), checks.passed, PLAIN, C, epsilon
-        )
+        data = single_target(data)
+        return _Task(data, solver_for_target(self.solver, data, checks), checks.passed, PLAIN, C, epsilon)
+
+
+def solver_for_target(solver: Any, data: Weighed, checks: Checks) -> Solver:
+    """A gap is in the units of y. Where all of y spans less than one, `tol` is a share of that span."""
+    solver, (least, most) = checked_solver(solver, checks), _target_range(data)
+    span = most - least
+    return replace(solver, tol=solver.tol * namespace(span).where((span > 0) & (span < 1), span, 1))
+
+
+def _target_range(data: Weighed) -> tuple[Array, Array]:
+    target, weight = constant((data.target, data.weight))
+    xp = namespace(target, weight)
+    return xp.where(weight > 0, target, xp.inf).min(), xp.where(weight > 0, target, -xp.inf).max()
 
 
 def single_target(data: Weighed) -> Weighed:
@@ -60,9 +70,6 @@ class SVRModel(DualModel, Regressor):
 
     epsilon: Array
 
-    def predict(self, X: Any) -> jax.Array:
-        return self._evaluate(X, first_column)
-
 
 @pytree
 class RegressionTask(Task):
@@ -75,8 +82,7 @@ class RegressionTask(Task):
     @property
     def centre(self) -> Array:
         """The solver sees targets about their middle, so that an offset costs no digits."""
-        xp, target, counts = namespace(self.data), constant(self.data.target), self.data.weight > 0
-        return (xp.where(counts, target, -xp.inf).max() + xp.where(counts, target, xp.inf).min()) / 2
+        return sum(_target_range(self.data)) / 2
 
     @property
     def centred(self) -> Array:

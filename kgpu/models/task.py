@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, namespace, scatter_rows
-from kgpu.core.derivatives import is_differentiated, is_only_batched
+from kgpu.core.derivatives import is_differentiated, is_only_batched, with_scaled_tangents
 from kgpu.core.placement import fetch
 from kgpu.core.precision import Double, default_float
 from kgpu.core.pytree import pytree, replace, static
@@ -212,6 +212,9 @@ def _finish(
 ) -> Any:
     solutions, weight = solutions._replace(reports=Report(*solutions.reports)), task.data.weight
     dormant = weight_moves & (task.cost == 0)
+    if is_traced(task):  # A fit that failed has no support vectors, through which a NaN could pass.
+        has_model = task.valid & (solutions.reports.status.max() < Status.OVERFLOW)
+        task = with_scaled_tangents(task, namespace(task).where(has_model, 1.0, np.nan))
     if is_traced(task) and task.is_optimum:
         problems = task.problems(None, (weight > 0) | dormant)
         solutions = differentiable(task.solver, task.data.kernel, task.training, problems, solutions, careful)

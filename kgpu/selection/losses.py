@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array
+from kgpu.core.arrays import Array, constant
+from kgpu.core.results import on_host
 from kgpu.selection.metrics import HeldOut
 from kgpu.selection.study import Study, decisions_of
 
@@ -15,19 +16,25 @@ from kgpu.selection.study import Study, decisions_of
 STEEPNESS = 2.0
 
 
-def outputs_of(model: Any, X: Any) -> Array:
+def _outputs_of(model: Any, X: Any) -> Array:
     """What the default loss sees. Votes have no gradient, so a one-vs-one model gives its pairs' values."""
     scheme = getattr(model, "scheme", None)
     return model.pairwise_decisions(X) if scheme and scheme.pairwise else decisions_of(model, X)
 
 
-def default_loss(study: Study, rows: HeldOut, model: Any, outputs: Array) -> Array:
-    """Logistic on decision values; squared error over the targets' variance for a regressor."""
-    share = rows.weight / rows.weight.sum()
+def default_loss(study: Study, rows: HeldOut, model: Any, X: Any) -> Array:
+    """Logistic on decision values; squared error over the targets' variance for a regressor.
+
+    X is the held-out rows, and then padding.
+    """
+    share, outputs = rows.weight / rows.weight.sum(), _outputs_of(model, X)[: len(rows.y)]
     if study.labels is None:
         spread = np.cov(study.y.T, aweights=study.weight, ddof=0)
         scale = np.sqrt(np.trace(np.atleast_2d(spread))) or 1.0
-        return _squared(outputs, rows.truth.reshape(outputs.shape), share, scale)
+        # Traced predictions may be float32, in which an offset would swamp the errors.
+        exact = np.asarray(on_host(decisions_of, constant(model), X))[: len(rows.y)]
+        errors = (exact - rows.truth.reshape(exact.shape)) / scale
+        return _squared(outputs, errors, share, scale)
     scheme = getattr(model, "scheme", None)
     if scheme and scheme.pairwise:
         # A row counts in the pairs of its own class.
@@ -53,8 +60,9 @@ def _softmax(decisions: Array, truth: Array, share: Array, steepness: Array) -> 
 
 
 @jax.jit
-def _squared(values: Array, truth: Array, share: Array, scale: Array) -> Array:
-    return (share * (((values - truth) / scale) ** 2).T).sum() / 2
+def _squared(values: Array, errors: Array, share: Array, scale: Array) -> Array:
+    """`errors` are those of the `values` over `scale`, but have no derivative."""
+    return (share * ((errors + (values - jax.lax.stop_gradient(values)) / scale) ** 2).T).sum() / 2
 
 
 def users_loss(loss: Callable[[Any, Array], Array], rows: HeldOut, decisions: Array) -> Array:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from kgpu.core.devices import choices
-from kgpu.core.precision import default_float, is_float, on_host
+from kgpu.core.precision import is_float
 from kgpu.core.pytree import fingerprint
+from kgpu.core.results import on_host
 from kgpu.core.threads import spread
 from kgpu.models.expansion import KernelOverflow
 from kgpu.models.learner import Fitted, Request, Wrapping
@@ -125,7 +126,7 @@ class Trials:
                     if known is None
                     else known[self._study.folds[fold].test]
                 )
-                decisions = np.asarray(decisions, default_float())
+                decisions = np.asarray(decisions, np.float64)
                 return Trial(
                     self._study.score(fold, decisions),
                     info,

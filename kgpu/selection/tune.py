@@ -15,9 +15,10 @@ from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.precision import cast, default_float
 from kgpu.core.progress import Progress
+from kgpu.core.results import on_host
 from kgpu.core.threads import spread
 from kgpu.models.learner import Request
-from kgpu.selection.losses import default_loss, outputs_of, users_loss
+from kgpu.selection.losses import default_loss, users_loss
 from kgpu.selection.space import Space
 from kgpu.selection.study import Study, decisions_of
 from kgpu.solvers.status import Status, quietly
@@ -85,7 +86,8 @@ def tune(
         params: the names to tune. None is C and all of the kernel's. A `gamma` of None starts from "scale".
         loss: a JAX function of (y, decisions) that gives a fold's loss, or each row's. None is a logistic
             loss for a classifier, and the squared error for a regressor.
-        optimizer: any optax optimizer. It sees the logarithms of positive parameters. None is Adam.
+        optimizer: an optax optimizer that needs only the loss and its gradient. It sees the logarithms of
+            positive parameters. None is Adam.
         steps: how many points to visit, the start included.
         pull: how firmly per-feature gammas are held to their common value. It counts for less with more rows.
     """
@@ -93,6 +95,8 @@ def tune(
     check_integer("steps", steps, 1)
     if loss is None and learner.target is None:
         raise ValueError("this learner has no target, so tune needs a loss")
+    if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
+        raise TypeError(f"optimizer must be one of optax, such as optax.adam(0.1), but is {optimizer!r}")
     threads = min(study.threads, len(study.folds))
 
     def fit_all_rows(learner: Any) -> Any:
@@ -189,7 +193,7 @@ class _Objective:
                 progress=False,
             )
             if self._loss is None:
-                value = default_loss(study, held_out, model, outputs_of(model, rows)[: len(fold.test)])
+                value = default_loss(study, held_out, model, rows)
             else:
                 value = users_loss(self._loss, held_out, decisions_of(model, rows)[: len(fold.test)])
             return value, constant(model)
@@ -199,12 +203,12 @@ class _Objective:
         return (
             float(value),
             gradient,
-            study.score(number, np.asarray(decisions_of(model, rows))[: len(fold.test)])[0],
+            study.score(number, np.asarray(on_host(decisions_of, model, rows))[: len(fold.test)])[0],
             model,
         )
 
 
-def _searches(optimizer: Any, state: Tree, point: Tree) -> bool:
+def _searches(optimizer: Any, point: Tree) -> bool:
     """Whether the optimizer evaluates the loss for itself."""
     calls = []
 
@@ -212,7 +216,16 @@ def _searches(optimizer: Any, state: Tree, point: Tree) -> bool:
         calls.append(True)
         return sum(leaf.sum() for leaf in jax.tree.leaves(point))
 
-    jax.eval_shape(lambda at: optimizer.update(at, state, at, value=0.0, grad=at, value_fn=value_fn), point)
+    def update(at: Tree) -> Tree:
+        return optimizer.update(at, optimizer.init(at), at, value=0.0, grad=at, value_fn=value_fn)
+
+    try:
+        jax.eval_shape(update, point)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(
+            "optimizer must work on plain parameters, from the loss and its gradient alone, as optax.adam "
+            f"and lbfgs do; lookahead and second-order methods such as sophia do not ({error})"
+        ) from error
     return bool(calls)
 
 
@@ -230,9 +243,9 @@ def _descend(objective: _Objective, optimizer: Any, steps: int, progress: Progre
         slopes = jax.tree.map(lambda slope, change: (change * slope).sum(), visit(*points).gradient, *changes)
         return value_at(*points), sum(jax.tree.leaves(slopes))
 
-    visits = [objective(cast(objective.space.origin, default_float()))]
-    state = optimizer.init(jax.device_put(visits[0].point))
-    searches = _searches(optimizer, state, visits[0].point)
+    start = cast(objective.space.origin, default_float())
+    searches = _searches(optimizer, start)
+    visits, state = [objective(start)], optimizer.init(jax.device_put(start))
     while len(visits) < steps:
         last = visits[-1]
         progress.update(len(visits) / steps, f"loss {last.loss:.4g}, score {last.score:.4g}")
