@@ -20,6 +20,7 @@ import pytest
 import kgpu
 from kgpu.core.checks import Checks
 from kgpu.core.labels import encode
+from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.sparse import Sparse
 from kgpu.gram.precision import Precision
@@ -124,9 +125,9 @@ def test_the_format_covers_every_class_and_field():
         "gda": f"{shared} rule inertia ridge known_rank weight labels",
         "scaled": "model scaling columns",
         "calibrated": "model slopes levels present fold_code labels sigmoids",
-        "libsvm_svc": f"{classifier} squared_norms used places",
-        "libsvm_one_class": f"{classifier} used",
-        "libsvm_svr": f"{shared} epsilon used",
+        "libsvm_svc": f"{classifier} squared_norms used zero_based places",
+        "libsvm_one_class": f"{classifier} used zero_based",
+        "libsvm_svr": f"{shared} epsilon used zero_based",
     }
     parts = {models.KINDS[kind].cls: names for kind, names in covered.items()} | {
         Expansion: "kernel points coef group dormant precision careful groups is_small",
@@ -307,6 +308,29 @@ def test_like_supplies_code_and_nothing_else(path):
             kgpu.load(file, like)
     with pytest.raises(TypeError, match="like must be"):
         kgpu.load(file, like=zoo.warp)
+
+
+@pytest.mark.parametrize(("gamma", "error"), [(0.3, 1e-3), (2.0, 0.1)], ids=["slightly off", "narrow"])
+def test_like_must_have_the_very_function(model, path, gamma, error):
+    def bump(factor):
+        return kgpu.Custom(lambda params, x, z: zoo.bump(factor * gamma, x, z))
+
+    points = Double(np.outer(np.arange(len(model.support)), [1.0, 0, 0]))
+    kgpu.save(with_kernel(replace(model, expansion=replace(model.expansion, points=points)), bump(1)), path)
+    kgpu.load(path, like=bump(1 + 6e-8))  # A constant that was rounded to float32.
+    with pytest.raises(ValueError, match="other values"):
+        kgpu.load(path, like=bump(1 + error))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_like_may_round_otherwise_in_its_own_short_floats(model, path, dtype):
+    def product(rounding):
+        return kgpu.Custom(lambda params, x, z: (x @ z * rounding).astype(dtype))
+
+    kgpu.save(with_kernel(model, product(1)), path)
+    kgpu.load(path, like=product(1 + min(400 * float(jnp.finfo(dtype).eps), 1e-3)))
+    with pytest.raises(ValueError, match="other values"):
+        kgpu.load(path, like=product(1.05))
 
 
 def test_params_may_be_any_tree(model, path):

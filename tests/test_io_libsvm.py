@@ -237,6 +237,66 @@ def test_features_numbered_from_zero(path):
         kgpu.load_libsvm(path, zero_based=False)
 
 
+@pytest.mark.parametrize("has_zero", [True, False], ids=["found", "declared"])
+def test_a_file_that_counts_from_zero_is_saved_so(path, has_zero):
+    rows = [{at: value for at, value in enumerate(row) if at or has_zero} for row in X.tolist()]
+    new = [dict(enumerate(row)) for row in NEW.tolist()]
+    expected = svmutil.svm_predict([], new, train(path, "-s 3 -g 0.4", TARGET, rows), "-q")[0]
+    kgpu.save(kgpu.load_libsvm(path, zero_based=None if has_zero else True), path)
+    model = kgpu.load(path)
+    kgpu.save_libsvm(model, path)
+    assert_close(svmutil.svm_predict([], new, svmutil.svm_load_model(str(path)), "-q")[0], expected, 1e-12)
+    assert_close(kgpu.load_libsvm(path).predict(NEW), expected, atol=1e-6)
+    kgpu.save_libsvm(model, path, zero_based=False)
+    assert_agree(model, svmutil.svm_load_model(str(path)))
+
+
+def test_a_fitted_model_may_be_saved_to_count_from_zero(path):
+    model = zoo.load(zoo.HERE / "v1" / "svr.npz")
+    kgpu.save_libsvm(model, path, zero_based=True)
+    new = [dict(enumerate(row)) for row in NEW.tolist()]
+    found = svmutil.svm_predict([], new, svmutil.svm_load_model(str(path)), "-q")[0]
+    assert_close(found, model.predict(NEW), atol=1e-6)
+
+
+@pytest.mark.parametrize("ending", ["", " "])
+@pytest.mark.parametrize("svm_type", [0, 4])
+def test_a_file_without_its_final_newline(path, svm_type, ending):
+    train(path, f"-s {svm_type} -g 0.4", LABELS)
+    path.write_text(path.read_text().rstrip() + ending)
+    assert_agree(kgpu.load_libsvm(path), svmutil.svm_load_model(str(path)))
+
+
+@pytest.mark.parametrize("options", ["-t 0", "-s 1 -t 2 -g 0.4"])
+def test_a_single_class(path, options):
+    expected = predict(train(path, options, np.full(60, -7)), NEW)[0]
+    text, model = path.read_text(), kgpu.load_libsvm(path)
+    assert model.classes.tolist() == [-7]
+    for rows in NEW, csr_array(NEW):
+        assert np.array_equal(model.predict(rows), expected)
+    assert np.array_equal(model.decision_function(NEW), np.ones((30, 1)))
+    assert model.pairwise_decisions(NEW).shape == (30, 0)
+    assert model.score(NEW, np.repeat([-7, 2], 15)) == 0.5
+    assert np.array_equal(jax.jit(lambda model, rows: model.predict(rows))(model, NEW), expected)
+    assert jax.jit(model.predict_index)(NEW[:2] * [[1], [np.nan]]).tolist() == [0, -1]
+    kgpu.save(model, path)
+    zoo.assert_same(kgpu.load(path), model)
+    kgpu.save_libsvm(model, path)
+    assert path.read_text().partition("nr_class")[2] == text.partition("nr_class")[2]
+    assert np.array_equal(predict(svmutil.svm_load_model(str(path)), NEW)[0], expected)
+
+
+def test_the_probability_of_a_single_class(path):
+    train(path, "-b 1", np.full(60, 3))
+    text = path.read_text()
+    kgpu.save(kgpu.load_libsvm(path, probability=True), path)
+    model = kgpu.load(path)
+    assert np.array_equal(model.predict_proba(NEW), np.ones((30, 1)))
+    assert (model.predict(NEW) == 3).all()
+    kgpu.save_libsvm(model, path)
+    assert path.read_text().partition("nr_class")[2] == text.partition("nr_class")[2]
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -245,8 +305,11 @@ def test_features_numbered_from_zero(path):
         TEXT.encode("utf-16"),
         ("\n" + TEXT.replace(" ", " \t").replace("\n", " \t\n\n") + " ").encode(),
         TEXT.replace("label 7", "label +7").replace("0.25", "2.5E-1").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        codecs.BOM_UTF8 + TEXT.rstrip().replace("\n", "\r\n").encode(),
+        (TEXT + "\r\n\n").encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "blanks", "numbers"],
+    ids=["crlf", "bom", "utf-16", "blanks", "numbers", "cr", "notepad", "blank lines at the end"],
 )
 def test_text_from_other_systems(path, data):
     path.write_bytes(data)
@@ -290,7 +353,7 @@ def test_what_the_format_cannot_hold_is_refused_by_name(path, name, change, caus
     ("old", "new", "cause"),
     [
         (TEXT, "", "empty"),
-        (TEXT, TEXT.rstrip(), "may be truncated.*line 12.*If it is whole, add a newline"),
+        (TEXT, TEXT.rstrip().rpartition("\n")[0], "truncated: total_sv is 3, but it has 2"),
         ("svm_type c_svc", "solver_type L2R_LR", "LIBLINEAR"),
         (TEXT, "+1 1:0.5 2:1\n", "not a LIBSVM model"),
         ("c_svc", "d_svc", "svm_type is 'd_svc'"),
@@ -300,7 +363,8 @@ def test_what_the_format_cannot_hold_is_refused_by_name(path, name, change, caus
         ("gamma 0.5", "gamma 1_0", "not a number"),
         ("gamma 0.5", "gamma 0.5\ngamma 1", "a second 'gamma'"),
         ("gamma", "sigma", "unknown key 'sigma'"),
-        ("nr_class 3", "nr_class 1", "nr_class is 1"),
+        ("nr_class 3", "nr_class 0", "nr_class is 0"),
+        ("nr_class 3", "nr_class 1", "rho has 3 values"),
         ("nr_class 3", "nr_class 2000000000", "rho has 3 values"),
         ("total_sv 3", "total_sv 2000000000", "truncated"),
         ("total_sv 3", "total_sv 2", "has 3 support vectors"),
@@ -327,10 +391,10 @@ def test_a_compressed_file_is_named(path):
         kgpu.load_libsvm(path)
 
 
-def test_every_truncation_is_refused(path):
-    for length in range(len(TEXT)):
+def test_every_truncation_that_loses_a_vector_is_refused(path):
+    for length in range(TEXT.index("-2 -3") + len("-2 -3")):
         path.write_text(TEXT[:length])
-        with pytest.raises(ValueError, match=r"svm\.model.*(truncated|not a LIBSVM model)"):
+        with pytest.raises(ValueError, match=r"svm\.model.*(truncated|damaged|not a LIBSVM model)"):
             kgpu.load_libsvm(path)
 
 

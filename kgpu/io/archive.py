@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-# The newest format. Any change to what is written raises it, and every older one stays readable.
+# The newest format. A change that an older release would misread raises it. Every older one stays readable.
 VERSION = 1
 VERSION_ENTRY, MODEL_ENTRY = "format_version", "kgpu_model"
 # `write` compresses nothing, but another program may have. A file may unpack to this many times its size,

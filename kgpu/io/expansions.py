@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.core.precision import Double
-from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse, carried
 from kgpu.gram.precision import Precision
 from kgpu.io.kernels import needs_like, read_kernel, write_kernel
+from kgpu.io.probe import PROBE_POINTS, check_probe, probe
 from kgpu.io.record import Record, Store
 from kgpu.io.rows import csr, padded
 from kgpu.io.values import write_value
-from kgpu.kernels.base import Kernel, widest
+from kgpu.kernels.base import Kernel
 from kgpu.kernels.dot import Linear
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.models.class_problems import Scheme
@@ -33,9 +32,6 @@ STATUSES = {
     "invalid_input": Status.INVALID_INPUT,
 }
 PRECISIONS = {"float32": Precision.NARROW, "float64": Precision.WIDE, "formula": Precision.EXACT}
-# A kernel with a user's code is saved with its values on this many points, to tell whether `like` has the
-# same code. They may differ by this share of the largest, for the sake of short floats and other devices.
-PROBE_POINTS, PROBE_TOLERANCE = 8, 1e-2
 
 
 def write_name(names: dict[str, Any], code: Array) -> str:
@@ -71,7 +67,7 @@ def write_expansion(model: Model, store: Store) -> dict[str, Any]:
             intercepts=model.offsets,
             point_classes=expansion.group if model.scheme.pairwise else None,
             normals=model.normals,
-            probe=_probe(model.kernel, points) if has_probe else None,
+            probe=probe(model.kernel, points) if has_probe else None,
         ),
         "fit": {
             "status": write_name(STATUSES, info.code),
@@ -116,7 +112,7 @@ def read_expansion(
             record.refuse("normals", "belongs only to the linear kernel")
         normals = Double(record.array("normals", (functions, width), finite=finite))
     if record.has("probe"):
-        _check_probe(kernel, points, record.array("probe", (min(count, PROBE_POINTS),) * 2))
+        check_probe(kernel, points, record.array("probe", (min(count, PROBE_POINTS),) * 2))
     group = record.indices("point_classes", count, scheme.classes) if scheme.pairwise else 0 * support
     expansion = Expansion(
         kernel=kernel,
@@ -159,26 +155,3 @@ def _read_points(record: Record, kernel: Kernel, count: int, width: int, finite:
     if starts[0] != 0 or starts[-1] != len(values) or (np.diff(starts) < 0).any():
         record.refuse("starts", f"must rise from 0 to {len(values)}")
     return padded(csr(values, indices, starts, width))
-
-
-@jax.jit
-def _by_formula(kernel: Kernel, points: Any) -> Array:
-    rows = kernel.warp(widest(points))
-    return kernel.pairwise(rows, rows)
-
-
-def _probe(kernel: Kernel, points: Any) -> np.ndarray:
-    count = min(len(points), PROBE_POINTS)
-    spread = points[np.arange(count) * len(points) // max(count, 1)]
-    return np.asarray(in_float64(_by_formula, kernel, carried(spread)))
-
-
-def _check_probe(kernel: Kernel, points: Any, saved: np.ndarray) -> None:
-    fault = "like does not have the kernel that was saved"
-    try:
-        found = _probe(kernel, points)
-    except Exception as error:  # The user's code may raise anything.
-        raise ValueError(f"{fault}: with the saved parameters it raises {error!r}") from error
-    largest = np.abs(saved[np.isfinite(saved)]).max(initial=0)
-    if not np.allclose(found, saved, rtol=0, atol=PROBE_TOLERANCE * largest, equal_nan=True):
-        raise ValueError(f"{fault}: it gives other values on the model's own points")

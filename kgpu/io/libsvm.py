@@ -36,16 +36,20 @@ _SVM_TYPES = {SVCModel: "c_svc", OneClassModel: "one_class", SVRModel: "epsilon_
 NORMAL_ENTRIES = 1 << 27
 
 
-def save_libsvm(model: Any, path: Path) -> None:
-    """Write an SVM as LIBSVM's text model file, with column j of X as feature j + 1.
+def save_libsvm(model: Any, path: Path, *, zero_based: bool | None = None) -> None:
+    """Write an SVM as LIBSVM's text model file.
 
     The format holds `SVC` and `NuSVC` (one against one, with integer labels, and also inside `Calibrated`),
     `SVR`, `NuSVR` and `OneClassSVM`, with a `Linear`, `Polynomial`, `RBF` or `Sigmoid` kernel and a single
     gamma. Any other model is refused. If the save fails, a file that was there stays whole.
+
+    Args:
+        zero_based: whether column 0 of X is feature 0, and not feature 1. None is True only for a model that
+            `load_libsvm` read in that way.
     """
     with naming("save", path):
         check_model(model)
-        contents = _contents(model)
+        contents = _contents(model, zero_based)
     with replacing(path) as file:
         libsvm_text.write(file, contents)
 
@@ -64,19 +68,18 @@ def load_libsvm(path: Path, *, probability: bool = False, zero_based: bool | Non
     """
     with naming("load", path), open(path, "rb") as file:
         contents = libsvm_text.read(file)
-        has_zero = bool((contents.vectors.indices == 0).any())
-        if has_zero and zero_based is not None and not zero_based:
+        if contents.first_feature == 0 and zero_based is not None and not zero_based:
             raise ValueError("zero_based is False, but it has a feature 0")
         if probability and (contents.sigmoids is None or not np.isfinite(np.array(contents.sigmoids)).all()):
             raise ValueError("probability=True needs a classifier that has finite probA and probB")
-        return _model(contents, 0 if has_zero or zero_based else 1, probability)
+        return _model(contents._replace(first_feature=0) if zero_based else contents, probability)
 
 
 def _refusal(what: str) -> ValueError:
     return ValueError(f"LIBSVM's format cannot hold {what}; use kgpu.save")
 
 
-def _contents(whole: Any) -> Contents:
+def _contents(whole: Any, zero_based: bool | None) -> Contents:
     model = whole.model if isinstance(whole, CalibratedModel) else whole
     svm_type = next((name for cls, name in _SVM_TYPES.items() if isinstance(model, cls)), None)
     if svm_type is None:
@@ -86,14 +89,15 @@ def _contents(whole: Any) -> Contents:
     kernel_type, parameters = _kernel_terms(model.kernel)
     model = model.compact()
     rows, coef = csr_array(model.support_vectors), np.asarray(model.expansion.coef.joined(), np.float64)
-    vectors = csr(rows.data, rows.indices.astype(np.int64) + 1, rows.indptr, rows.shape[1] + 1)
-    contents = Contents(svm_type, kernel_type, parameters, vectors, coef, -model.offsets.joined())
+    first = int(not (getattr(model, "zero_based", False) if zero_based is None else zero_based))
+    vectors = csr(rows.data, rows.indices.astype(np.int64) + first, rows.indptr, rows.shape[1] + first)
+    contents = Contents(svm_type, kernel_type, parameters, vectors, coef, -model.offsets.joined(), first)
     if not isinstance(model, SVCModel):
         return contents
 
     labels, present = _integer_labels(model.labels), np.asarray(model.present)
     places = np.asarray(model.places) if isinstance(model, LibsvmSVCModel) else None
-    if model.scheme.pairwise:
+    if model.scheme.pairwise or len(labels) == 1:
         contents = contents._replace(labels=labels, classes=np.asarray(model.expansion.group))
     elif len(labels) == 2:  # Its function is positive for the second class.
         contents = contents._replace(labels=labels[::-1], classes=(coef[:, 0] < 0).astype(np.int32))
@@ -147,9 +151,9 @@ def _reordered(contents: Contents, order: np.ndarray) -> Contents:
     )
 
 
-def _model(contents: Contents, first_feature: int, probability: bool) -> Any:
+def _model(contents: Contents, probability: bool) -> Any:
     if contents.labels is None:
-        fields = _fields(contents, PLAIN, first_feature)
+        fields = _fields(contents, PLAIN)
         if contents.svm_type == "one_class":
             return LibsvmOneClassModel(**fields, **one_class_fields())
         return LibsvmSVRModel(**fields, epsilon=np.float64(np.nan))
@@ -159,9 +163,12 @@ def _model(contents: Contents, first_feature: int, probability: bool) -> Any:
         Labels(tuple(contents.labels[places].tolist()), np.dtype(int)),
         np.ones(len(places), bool),
     )
-    contents = _reordered(contents, places if scheme.pairwise else places[::-1])
+    if len(labels) == 1:
+        contents = _as_constant(contents)
+    else:
+        contents = _reordered(contents, places if scheme.pairwise else places[::-1])
     model = LibsvmSVCModel(
-        **_fields(contents, scheme, first_feature),
+        **_fields(contents, scheme),
         present=present,
         labels=labels,
         squared_norms=np.zeros(scheme.problems),  # With these kernels, `margin` works them out.
@@ -173,7 +180,13 @@ def _model(contents: Contents, first_feature: int, probability: bool) -> Any:
     return CalibratedModel(model, slopes, levels, present, model.info.code, labels, scheme)
 
 
-def _fields(contents: Contents, scheme: Scheme, first_feature: int) -> dict[str, Any]:
+def _as_constant(contents: Contents) -> Contents:
+    """A single class has no pair to decide. It gets a function against the rest, which is 1 everywhere."""
+    sigmoids = contents.sigmoids and (np.zeros(1), np.zeros(1))
+    return contents._replace(coef=np.zeros((len(contents.coef), 1)), rho=-np.ones(1), sigmoids=sigmoids)
+
+
+def _fields(contents: Contents, scheme: Scheme) -> dict[str, Any]:
     """Those of a `LibsvmModel`."""
     kernel, vectors = _KERNELS[contents.kernel_type](**contents.parameters), contents.vectors
     used, indices = np.unique(vectors.indices, return_inverse=True)
@@ -200,9 +213,10 @@ def _fields(contents: Contents, scheme: Scheme, first_feature: int) -> dict[str,
         "support": np.arange(count),
         "info": Info(np.int32(Status.CONVERGED), unknown, unknown, np.int64(0)),
         "scheme": scheme,
-        "features": vectors.shape[1] - first_feature,
+        "features": vectors.shape[1] - contents.first_feature,
         "columns": None,
-        "used": (used - first_feature).astype(np.int32),
+        "used": (used - contents.first_feature).astype(np.int32),
+        "zero_based": contents.first_feature == 0,
     }
 
 

@@ -5,14 +5,14 @@ __lazy_modules__ = ["scipy.sparse"]
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.sparse import csr_array
 
 from kgpu.core.arrays import Array, Tree, is_traced, namespace, scatter_rows
 from kgpu.core.checks import Checks
 from kgpu.core.precision import Double
-from kgpu.core.pytree import pytree, replace
+from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse
 from kgpu.io.rows import csr
@@ -38,6 +38,7 @@ class LibsvmModel(DualModel):
     """
 
     used: Array
+    zero_based: bool = static()  # whether the file calls column 0 of X feature 0
 
     @property
     def support_vectors(self) -> Array:
@@ -51,7 +52,7 @@ class LibsvmModel(DualModel):
         """With the linear kernel, w: a vector, or a row for each function."""
         return scatter_rows(self.features, self.used, super().coef.T[:-1]).T
 
-    def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> jax.Array:
+    def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> Result:
         self.require_single()
         matrix = Checks().matrix("X", X, hasattr(X, "tocsr") and not is_traced(self.used))
         if isinstance(matrix, Sparse):  # As in LIBSVM's data files, it may end at its last entry.
@@ -62,7 +63,10 @@ class LibsvmModel(DualModel):
             )
         else:
             rows = in_float64(_narrow, matrix, self.used, rowwise=True)
-        return DualModel._evaluate(replace(self, features=len(self.used) + 1), rows, summarise, *args)
+        narrow = replace(self, features=len(self.used) + 1)
+        if not len(self.support):  # Then w is zero, whatever the kernel.
+            narrow = replace(narrow, normals=Double(np.zeros((self.scheme.problems, narrow.features))))
+        return DualModel._evaluate(narrow, rows, summarise, *args)
 
 
 def _narrow(X: Array, used: Array) -> Double:
@@ -91,12 +95,22 @@ class LibsvmSVCModel(LibsvmModel, SVCModel):
 
     places: Array  # of each class, in the file
 
-    def decision_function(self, X: Any) -> jax.Array:
+    def decision_function(self, X: Any) -> Result:
         """As for any `SVCModel`, but where votes tie, LIBSVM's choice is raised to be the largest."""
         return self._evaluate(X, _scores, self.scheme, self.places)
 
+    def pairwise_decisions(self, X: Any) -> Result:
+        """As for any `SVCModel`. A single class has no pairs."""
+        return self._evaluate(X, _no_columns) if len(self.labels) == 1 else super().pairwise_decisions(X)
+
+
+def _no_columns(decisions: Array) -> Array:
+    return decisions[:, :0]
+
 
 def _scores(decisions: Array, scheme: Scheme, places: Array) -> Array:
+    if scheme.classes == 1:
+        return decisions
     xp = namespace(decisions, places)
     positive, negative = scheme.pairs if scheme.pairwise else scheme.pairs[::-1]
     decisions = decisions + NUDGE * ((decisions == 0) & (places[positive] > places[negative]))

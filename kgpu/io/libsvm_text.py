@@ -49,6 +49,7 @@ class Contents(NamedTuple):
     vectors: Any  # a CSR matrix, whose columns are numbered as in the file
     coef: np.ndarray
     rho: np.ndarray
+    first_feature: int  # the number of column 0 of X: 1, or 0
     labels: np.ndarray | None = None
     classes: np.ndarray | None = None  # each vector's place in `labels`
     sigmoids: tuple[np.ndarray, np.ndarray] | None = None  # i beats j with chance 1 / (1 + exp(A f + B))
@@ -70,13 +71,15 @@ def write(file: BinaryIO, contents: Contents) -> None:
         header |= {"label": labels} | dict(zip(("probA", "probB"), contents.sigmoids or (), strict=False))
         header["nr_sv"], order = np.bincount(classes, minlength=len(labels)), np.argsort(classes, stable=True)
     for key, values in header.items():
-        file.write(f"{key} {' '.join(map(str, np.atleast_1d(values).tolist()))}\n".encode())
+        file.write(f"{' '.join(map(str, [key, *np.atleast_1d(values).tolist()]))}\n".encode())
     file.write(b"SV\n")
     for row in order:
         span = slice(*vectors.indptr[row : row + 2])
         entries = dict(zip(vectors.indices[span].tolist(), vectors.data[span].tolist(), strict=True))
-        if row == order[0] and vectors.shape[1] > 1:  # So that the file tells how many features there are.
+        if row == order[0] and vectors.shape[1] > contents.first_feature:
+            # Zeros at the ends let the file tell how many features there are, and where they count from.
             entries.setdefault(vectors.shape[1] - 1, 0.0)
+            entries = entries if contents.first_feature else {0: 0.0} | entries
         words = [*contents.coef[row].tolist(), *(f"{index}:{value}" for index, value in entries.items())]
         file.write(f"{' '.join(map(str, words))} \n".encode())
 
@@ -94,14 +97,16 @@ def read(file: io.BufferedReader) -> Contents:
     if parameters.get("gamma", 0) < 0:
         raise ValueError(f"gamma is negative: {parameters['gamma']}")
     count, total, is_classifier = header.count("nr_class"), header.count("total_sv"), svm_type in CLASSIFIERS
-    if count < 2 or (count > 2 and not is_classifier):
-        raise ValueError(f"nr_class is {count}, but must be {'at least ' * is_classifier}2 for {svm_type}")
+    if count < 1 or (count != 2 and not is_classifier):
+        wanted = "at least 1" if is_classifier else "2"
+        raise ValueError(f"nr_class is {count}, but must be {wanted} for {svm_type}")
     rho = header.floats("rho", math.comb(count, 2), finite=False)
     if not np.isfinite(rho).all():
         raise ValueError(
             "rho has NaN or infinity: it is damaged, or LIBSVM's fit overflowed or had a class of weight 0"
         )
-    contents = Contents(svm_type, kernel_type, parameters, *_read_vectors(lines, total, count - 1), rho)
+    vectors, coef = _read_vectors(lines, total, count - 1)
+    contents = Contents(svm_type, kernel_type, parameters, vectors, coef, rho, int(vectors.indices.all()))
     if not is_classifier:
         return contents
     labels, sizes = header.integers("label", count), header.integers("nr_sv", count)
@@ -127,15 +132,7 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
         cause = "it does not begin with a header such as 'svm_type c_svc'" if start else "it is empty"
         raise ValueError(f"it is not a LIBSVM model: {cause}{hint}")
     with io.TextIOWrapper(file, encoding, "replace") as text:
-        for number, line in enumerate(text, 1):
-            if not line.strip():
-                continue
-            if not line.endswith("\n"):  # Otherwise a cut in the last vector would pass unseen.
-                raise ValueError(
-                    f"it may be truncated: it ends in line {number} without a newline, as a file that was "
-                    "cut there would. If it is whole, add a newline at its end"
-                )
-            yield number, line
+        yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
 
 
 def _numbers(place: str, words: list[str], finite: bool = True) -> np.ndarray:

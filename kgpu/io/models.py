@@ -58,14 +58,14 @@ def _write_labels(labels: Labels) -> Fields:
     return {"classes": write_value(labels.values), "class_dtype": write_dtype(labels.dtype)}
 
 
-def _read_labels(record: Record) -> Labels:
+def _read_labels(record: Record, least: int = 2) -> Labels:
     values, name = record.value("classes"), record.get("class_dtype", str)
     with record.blame("classes"):
         labels = Labels(values, read_dtype(name, len(values)))
         is_held = labels.dtype.kind == "O" or tuple(labels.array.tolist()) == values
         is_sorted = all(a < b for a, b in itertools.pairwise(values))
-    if not (type(values) is tuple and len(values) >= 2 and is_held and is_sorted):
-        record.refuse("classes", f"must be two or more sorted labels of dtype {name}")
+    if not (type(values) is tuple and len(values) >= least and is_held and is_sorted):
+        record.refuse("classes", f"must be {least} or more sorted labels of dtype {name}")
     return labels
 
 
@@ -74,16 +74,15 @@ def _read_present(record: Record, classes: int) -> np.ndarray:
 
 
 def _write_classifier(model: Any, store: Store) -> Fields:
-    multiclass = "ovo" if model.scheme.pairwise else "ovr" if len(model.labels) > 2 else "binary"
+    multiclass = "ovo" if model.scheme.pairwise else "binary" if len(model.labels) == 2 else "ovr"
     own = _write_labels(model.labels) | {"multiclass": multiclass} | store.add(present=model.present)
     return own | write_expansion(model, store)
 
 
 def _read_classifier(record: Record, like: Kernel | None, width: int | None = None) -> Fields:
-    labels = _read_labels(record)
-    scheme = Scheme.of(
-        len(labels), record.choice("multiclass", ("ovo", "ovr") if len(labels) > 2 else ("binary",))
-    )
+    labels = _read_labels(record, 1 if record.get("kind", str) == "libsvm_svc" else 2)
+    schemes = {1: ("ovr",), 2: ("binary",)}.get(len(labels), ("ovo", "ovr"))
+    scheme = Scheme.of(len(labels), record.choice("multiclass", schemes))
     own = {"labels": labels, "present": _read_present(record, len(labels))}
     return own | read_expansion(record, like, scheme, scheme.columns, width)
 
@@ -219,16 +218,21 @@ def _from_libsvm(
 
     def write(model: Any, store: Store) -> Fields:
         order = {"class_places": model.places} if cls is LibsvmSVCModel else {}
-        return write_base(model, store) | store.add(used_features=model.used, **order)
+        numbering = {"zero_based": True} if model.zero_based else {}
+        return write_base(model, store) | store.add(used_features=model.used, **order) | numbering
 
     def read(record: Record, like: Kernel | None) -> Fields:
         used = record.indices("used_features", None, record.integer("features", 0))
         if (np.diff(used) <= 0).any():
             record.refuse("used_features", "must rise")
         record.child("kernel").choice("kind", ("linear", "polynomial", "rbf", "sigmoid"))
-        fields = read_base(record, like, len(used) + 1) | {"used": used}
+        fields: Fields = read_base(record, like, len(used) + 1) | {
+            "used": used,
+            "zero_based": record.flag("zero_based"),
+        }
         if cls is LibsvmSVCModel:
-            record.choice("multiclass", ("binary", "ovo"))
+            if len(fields["labels"]) > 2:
+                record.choice("multiclass", ("ovo",))
             fields["places"] = record.indices("class_places", len(fields["labels"]), len(fields["labels"]))
         return fields
 

@@ -53,6 +53,10 @@ class Record:
         """Whether a field that may be null is not."""
         return self.get(key, object) is not None
 
+    def flag(self, key: str) -> bool:
+        """A boolean field that is left out where it is false."""
+        return key in self._fields and self.get(key, bool)
+
     def get(self, key: str, kind: type) -> Any:
         if key not in self._fields:
             self.refuse(key, "is missing")
