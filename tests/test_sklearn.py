@@ -237,6 +237,72 @@ def test_predictions_follow_libsvms_arrays(y, kernel):
     assert_close(*(each.decision_function(NEW) for each in pair), atol=1e-4)
 
 
+def assign_fewer_vectors(estimator):
+    kept = np.delete(np.arange(len(estimator.support_)), [0, 1])
+    estimator.support_ = estimator.support_[kept]
+    if estimator.kernel != "precomputed":
+        estimator.support_vectors_ = estimator.support_vectors_[kept]
+    estimator._dual_coef_ = estimator._dual_coef_[:, kept].copy()  # LIBSVM wants rows that are contiguous.
+    estimator._n_support = estimator._n_support - 2 * (np.arange(len(estimator._n_support)) == 0).astype("i4")
+
+
+ASSIGNMENTS = {
+    "vectors": lambda each: setattr(each, "support_vectors_", each.support_vectors_ * 1.5),
+    "gamma": lambda each: setattr(each, "_gamma", 2.0),
+    "fewer vectors": assign_fewer_vectors,
+    "ignored by both": lambda each: setattr(each, "intercept_", each.intercept_ + 1),
+}
+
+
+@pytest.mark.parametrize("assign", ASSIGNMENTS.values(), ids=ASSIGNMENTS)
+@pytest.mark.parametrize("form", ["rbf", "linear", "precomputed", "sparse"])
+def test_predictions_follow_assigned_attributes(assign, form):
+    rows, new = {"precomputed": (X @ X.T, NEW @ X.T), "sparse": (sparse.csr_array(X), NEW)}.get(
+        form, (X, NEW)
+    )
+    kernel = form.replace("sparse", "rbf")
+    for y in TWO, THREE:
+        pair = both("SVC", y, rows, kernel=kernel, decision_function_shape="ovo", C=0.1)
+        for each in pair:
+            assign(each)
+        assert_close(*(each.decision_function(new) for each in pair), atol=1e-4)
+
+
+def test_assigned_vectors_of_wide_sparse_rows_and_assigned_sigmoids():
+    rows = sparse.random_array((120, 2000), density=0.02, random_state=0, format="csr")
+    pair = both("SVR", VALUES, rows)
+    for each in pair:
+        ASSIGNMENTS["vectors"](each)
+    assert_close(*(each.predict(rows[:30]) for each in pair), atol=1e-4)
+    mine, theirs = both("SVC", TWO, probability=True)
+    mine._probA, mine._probB = theirs._probA, theirs._probB
+    assert_close(mine.predict_proba(NEW), theirs.predict_proba(NEW), atol=5e-3)  # Where LIBSVM stops.
+
+
+def test_edits_that_predictions_would_not_follow_are_refused():
+    fitted = SVR().fit(X, VALUES)
+    for each in fitted, pickle.loads(pickle.dumps(fitted, 4)):
+        for name in "support_vectors_", "dual_coef_", "_intercept_":
+            with pytest.raises(ValueError, match="read-only"):
+                getattr(each, name)[0] = 0
+    fitted.support_vectors_ = fitted.support_vectors_[1:]
+    with pytest.raises(ValueError, match="internal representation of SVR was altered"):
+        fitted.predict(NEW)
+    assert len(fitted.fit(X, VALUES).predict(NEW)) == 30
+    with pytest.raises(AttributeError, match="intercept_ of a fitted KernelPerceptron is read-only"):
+        KernelPerceptron().fit(X, X[:, 0] > 0).intercept_ = np.ones(1)
+
+
+def test_a_gamma_beside_a_kgpu_kernel_warns():
+    with pytest.warns(UserWarning, match="ignores gamma.*kernel__gamma"):
+        SVC(kernel=kgpu.RBF(), gamma=2).fit(X, TWO)
+
+
+def test_a_linear_fit_differs_from_its_gram_matrixs_only_by_rounding():
+    plain, given = SVR(kernel="linear", **TIGHT), SVR(kernel="precomputed", **TIGHT)
+    assert_close(plain.fit(X, VALUES).predict(NEW), given.fit(X @ X.T, VALUES).predict(NEW @ X.T), atol=1e-8)
+
+
 def test_votes():
     """Far from every row only the intercepts vote: in a cycle, and with an exact zero."""
     rows, y = line(*range(0, 1200, 10)), np.repeat([0, 1, 2], [41, 41, 38])

@@ -15,8 +15,9 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels
-from kgpu.core.precision import Double, on_host
+from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
+from kgpu.core.results import on_host
 from kgpu.core.scope import float64_scope
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
@@ -46,6 +47,9 @@ class KernelEstimator(BaseEstimator, abc.ABC):
     """
 
     _wording: ClassVar[Mapping[str, str]] = inputs.WORDING
+    # The attributes that copy `model_`'s numbers. An edit in place could not reach it, so they are read-only.
+    _copies: ClassVar[tuple[str, ...]] = ("support_", "support_vectors_", "dual_coef_", "intercept_")
+    _guarded: ClassVar[tuple[str, ...]] = _copies  # those that go through `_assign`
     _function: Any  # a callable kernel, or None
     _samples: Any  # the X that it was fitted on
 
@@ -68,6 +72,7 @@ class KernelEstimator(BaseEstimator, abc.ABC):
             matrix = self._matrix(rows)
             kernel = inputs.kernel_for(self.kernel, self.gamma, self.degree, self.coef0, matrix)
             model = self._fit_model(kernel, Training(rows, matrix, target, weight))
+        self._freeze()
         names = vars(self).get("feature_names_in_")
         self.model_ = model if names is None else replace(model, columns=tuple(names))
         if complaint := self._complaint(self.model_.info):
@@ -109,6 +114,24 @@ class KernelEstimator(BaseEstimator, abc.ABC):
         else:
             vectors = training.rows[self.support_]
             self.support_vectors_ = as_sparse(vectors) if sparse.issparse(vectors) else vectors
+
+    def _freeze(self) -> None:
+        for name in self._copies:
+            freeze(vars(self).get(name))
+
+    def _assign(self, name: str, value: Any) -> None:
+        """Set one of `_guarded` on a fitted estimator."""
+        raise AttributeError(f"{name} of a fitted {type(self).__name__} is read-only: predictions use model_")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._guarded and self.__sklearn_is_fitted__():
+            self._assign(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._freeze()
 
     def _fitted_model(self) -> Any:
         if not self.__sklearn_is_fitted__():
@@ -182,7 +205,7 @@ class KernelClassifier(KernelEstimator):
 
 def as_sparse(matrix: Any) -> Any:
     """`matrix` as CSR, of the kind that scikit-learn is set to return."""
-    is_array = get_config().get("sparse_interface") == "sparray"
+    is_array = get_config()["sparse_interface"] == "sparray"
     return (sparse.csr_array if is_array else sparse.csr_matrix)(matrix)
 
 
@@ -190,11 +213,14 @@ def normals_of(model: Any) -> np.ndarray:
     """`coef_`: a row for each decision function. It is read-only, since predictions would not follow it."""
     if model.normals is None:
         raise AttributeError("coef_ is only available when using a linear kernel")
-    return frozen(model.normals.value)
+    return freeze(np.array(model.normals.value, order="C"))
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only copy."""
-    array = np.array(array, order="C")
-    array.flags.writeable = False
-    return array
+def freeze(value: Any) -> Any:
+    """Make an array, or a CSR matrix's entries, read-only."""
+    if sparse.issparse(value):
+        value.sum_duplicates()  # SciPy would do this in place, later.
+        freeze(value.data)
+    elif isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    return value

@@ -54,6 +54,11 @@ def is_precomputed(kernel: Any) -> bool:
 def kernel_for(kernel: Any, gamma: Any, degree: int, coef0: float, X: Any) -> Kernel:
     """The kernel that scikit-learn's four parameters name. X is what `Checks.matrix` returns."""
     if isinstance(kernel, Kernel):
+        if (gamma, degree, coef0) != ("scale", 3, 0):
+            warnings.warn(
+                "a kgpu kernel ignores gamma, degree and coef0: set its own, as in kernel__gamma",
+                stacklevel=3,
+            )
         return kernel
     if is_function(kernel) or is_precomputed(kernel):
         return Precomputed()

@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state, compute_class_weight
 from sklearn.utils.metaestimators import available_if
 
 from kgpu.core.folds import deal_rows
+from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.kernels.base import Kernel
 from kgpu.models import nu, svc
@@ -118,7 +119,9 @@ class _Classifier(SupportVectorMachine, KernelClassifier):
         model = self._fitted_model()
         if self._calibrated is None:
             raise NotFittedError("predict_proba is not available when fitted with probability=False")
-        return self._evaluate(replace(self._calibrated, model=model).predict_proba, X)
+        slopes, levels = -np.asarray(self._probA), -self._libsvm_sign * np.asarray(self._probB)
+        calibrated = replace(self._calibrated, model=model, slopes=Double(slopes), levels=Double(levels))
+        return self._evaluate(calibrated.predict_proba, X)
 
     @available_if(_offers_probability)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -141,7 +144,7 @@ class NuSVC(_Classifier, svm.NuSVC):
     As in scikit-learn, `class_weight` has no effect on the fit.
     """
 
-    # Whether scikit-learn blames nu for a lack of weight depends on its version.
+    # scikit-learn blames nu for negative weights, but not for zeros. Both are zeros by the time of the error.
     _wording = WORDING | {
         ONE_CLASS: WORDING[INFEASIBLE],
         NO_WEIGHT: f"{WORDING[NO_WEIGHT]} The {WORDING[INFEASIBLE]}.",

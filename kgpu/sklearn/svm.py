@@ -17,13 +17,17 @@ from kgpu.core.devices import choices
 from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.seal import in_float64
+from kgpu.core.sparse import Sparse, carried
+from kgpu.gram.precision import Precision
+from kgpu.io.rows import padded
 from kgpu.kernels.base import Kernel
+from kgpu.kernels.precomputed import Precomputed
 from kgpu.models import nu, svr
 from kgpu.models.inputs import Data
 from kgpu.models.model import linear_terms
 from kgpu.models.svm import DualLearner
 from kgpu.models.task import fit_known
-from kgpu.sklearn.base import KernelEstimator, Training, as_sparse, frozen, normals_of
+from kgpu.sklearn.base import KernelEstimator, Training, as_sparse, freeze, normals_of
 from kgpu.sklearn.inputs import count_samples
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
@@ -39,6 +43,12 @@ _ADVICE = "Consider pre-processing your data with StandardScaler or MinMaxScaler
 
 class SupportVectorMachine(KernelEstimator):
     """An estimator with the fitted attributes of scikit-learn's SVMs, in their layout."""
+
+    # scikit-learn predicts from these, in LIBSVM's signs. Exporters read them, and users set them.
+    _copies = ("support_", "support_vectors_", "_dual_coef_", "_intercept_", "_gamma")
+    # scikit-learn reports a bad edit of the counts only at predict, so they stay writable.
+    _guarded = (*_copies, "_n_support")
+    _is_consistent = True
 
     @abc.abstractmethod
     def _learner(self, kernel: Kernel, solver: Solver) -> DualLearner: ...
@@ -60,6 +70,9 @@ class SupportVectorMachine(KernelEstimator):
         coef = model.expansion.coef.value[order].T.copy()
         self.dual_coef_ = _every_entry(coef) if self._sparse else coef
         self.intercept_ = model.offsets.value.copy()
+        # As in scikit-learn, the public and private coefficients are one array unless their signs differ.
+        self._dual_coef_ = self.dual_coef_ if self._libsvm_sign > 0 else -self.dual_coef_
+        self._intercept_, self._is_consistent = self._libsvm_sign * self.intercept_, True
         self.fit_status_ = int(self._complaint(model.info) is not None)
         self.shape_fit_ = training.rows.shape
         if self._function:
@@ -86,7 +99,7 @@ class SupportVectorMachine(KernelEstimator):
         rows, name = super()._new_rows(X), type(self).__name__
         if not self._sparse and sparse.issparse(rows):
             raise ValueError(f"cannot use sparse input in {name!r} trained on dense data")
-        if sum(self._n_support.tolist()) != len(self.support_):
+        if not self._is_consistent or sum(self._n_support.tolist()) != len(self.support_):
             raise ValueError(f"The internal representation of {name} was altered")
         return rows
 
@@ -99,49 +112,70 @@ class SupportVectorMachine(KernelEstimator):
     @property
     def coef_(self) -> Any:
         """With the linear kernel, w: a row for each decision function."""
-        coef: Any = normals_of(self._fitted_model())
-        if self._sparse:
-            coef = as_sparse(coef)
-            coef.data.flags.writeable = False
-        return coef
-
-    # scikit-learn predicts from the next two, in LIBSVM's signs. Exporters read them, and users set them.
+        coef = normals_of(self._fitted_model())
+        return freeze(as_sparse(coef)) if self._sparse else coef
 
     @property
     def _libsvm_sign(self) -> int:
         return 1
 
-    @property
-    def _dual_coef_(self) -> Any:
-        coef = self._libsvm_sign * self.model_.expansion.coef.value[self._order].T
-        return _every_entry(coef) if self._sparse else frozen(coef)
+    def _assign(self, name: str, value: Any) -> None:
+        """Predictions follow at once, or if the arrays differ in size, when the others have been assigned."""
+        if sparse.issparse(value):
+            value = as_sparse(value).astype(np.float64)
+        else:
+            value = np.array(value, np.int32 if name in ("support_", "_n_support") else np.float64)[()]
+        self.__dict__[name] = value
+        self._freeze()
+        self._is_consistent = self._sizes_agree()
+        if self._is_consistent:
+            self.model_: Any = self._from_attributes(self.model_)
 
-    @_dual_coef_.setter
-    def _dual_coef_(self, value: Any) -> None:
-        value = value.toarray() if sparse.issparse(value) else np.asarray(value, np.float64)
-        coef = np.empty(self.model_.expansion.coef.shape)
-        coef[self._order] = self._libsvm_sign * value.T
-        self._rebuild(coef, self.model_.offsets.value)
-
-    @property
-    def _intercept_(self) -> np.ndarray:
-        return frozen(self._libsvm_sign * self.model_.offsets.value)
-
-    @_intercept_.setter
-    def _intercept_(self, value: Any) -> None:
-        intercept = self._libsvm_sign * np.asarray(value, np.float64).reshape(self.model_.offsets.shape)
-        self._rebuild(self.model_.expansion.coef.value, intercept)
-
-    @property
-    def _order(self) -> np.ndarray:
-        return np.searchsorted(self.model_.support, self.support_)
-
-    def _rebuild(self, coef: np.ndarray, intercept: np.ndarray) -> None:
-        model, expansion = self.model_, self.model_.expansion
-        terms = linear_terms(
-            model.kernel, model.scheme, expansion.points.value, None, coef, expansion.group, intercept
+    def _sizes_agree(self) -> bool:
+        model, count = self.model_, len(self.support_)
+        if isinstance(model.kernel, Precomputed):
+            has_points = bool(np.isin(self.support_, range(model.features)).all())
+        else:
+            has_points = self.support_vectors_.shape == (count, model.features)
+        return bool(
+            has_points
+            and self._dual_coef_.shape == (model.scheme.columns, count)
+            and self._intercept_.size == model.scheme.problems
+            and self._n_support.sum() == count
         )
-        self.model_: Any = replace(model, expansion=replace(expansion, coef=Double(coef)), **terms)
+
+    def _from_attributes(self, model: Any) -> Any:
+        kernel, scheme = model.kernel, model.scheme
+        points: Any = self.support_vectors_
+        if not np.array_equal(getattr(kernel, "gamma", self._gamma), self._gamma):
+            kernel = replace(kernel, gamma=self._gamma)
+        if isinstance(kernel, Precomputed):
+            points = np.zeros((len(self.support_), 0))
+        elif isinstance(model.expansion.points, Sparse):
+            points = padded(as_sparse(points))
+        else:
+            points = _dense(points)
+        coef = self._libsvm_sign * _dense(self._dual_coef_).T
+        intercept = self._libsvm_sign * self._intercept_.ravel()
+        group = np.repeat(np.arange(len(self._n_support), dtype=np.int32) * scheme.pairwise, self._n_support)
+        # The fit's bound on rounding says nothing of these numbers.
+        exact = np.int32(Precision.EXACT)
+        expansion = replace(
+            model.expansion,
+            kernel=kernel,
+            points=carried(points),
+            coef=Double(coef),
+            group=group,
+            dormant=None,
+            precision=exact,
+            careful=exact,
+        )
+        terms = linear_terms(kernel, scheme, points, None, coef, group, intercept)
+        return replace(model, expansion=expansion, support=self.support_, **terms)
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
 def _every_entry(coef: np.ndarray) -> Any:
