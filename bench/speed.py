@@ -116,7 +116,7 @@ def run(names, folder, peers, stop_after=STOP_AFTER):
         ratios["geometric mean"] = np.exp(np.log(list(ratios.values())).mean(axis=0))
         print("\n| fastest peer's time over kgpu's | first fit | warm fit | predict |\n|---|--:|--:|--:|")
         for name, row in ratios.items():
-            print(f"| {name} | " + " | ".join(f"{ratio:.2f}" for ratio in row) + " |")
+            print(f"| {name} | " + " | ".join(f"{ratio:.3g}" for ratio in row) + " |")
     if unfinished:
-        print(f"\nStopped with each cache, and so with no model to predict by: {', '.join(unfinished)}.")
+        print(f"\nStopped with each cache, and so not in the ratio for predict: {', '.join(unfinished)}.")
     return is_right

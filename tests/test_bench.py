@@ -220,7 +220,7 @@ def test_a_worker_ends_with_its_parent():
 
 
 # Every import is eager, as in an interpreter that ignores `__lazy_modules__`.
-EAGER = "import sys; sys.set_lazy_imports_filter(lambda *_: False); "
+EAGER = "import sys; getattr(sys, 'set_lazy_imports_filter', id)(lambda *_: False); "
 
 
 def test_the_modules_of_a_peers_process_load_no_jax():
@@ -270,8 +270,8 @@ def test_an_overrun_ends_the_process():
 @pytest.mark.parametrize(
     ("large_cache", "row", "ratios"),
     [
-        (100, "over 60 s | over 60 s |", "10.00 | 10.00 | 20.00"),
-        (8, "over 60 s | 8.000 |", "10.00 | 4.00 | 8.00"),
+        (100, "over 60 s | over 60 s |", "10 | 10 | 20"),
+        (8, "over 60 s | 8.000 |", "10 | 4 | 8"),
     ],
 )
 def test_a_stopped_peer_keeps_its_chance_of_the_fastest_warm_fit(
