@@ -191,3 +191,9 @@ def test_a_host_without_a_limit(linux):
     assert devices.device_memory() == 64 * GIB  # It is not Linux.
     linux({"proc/self/cgroup": "4:memory:/", "memory/memory.limit_in_bytes": 2**63 - 4096})
     assert (devices.device_memory(), devices.budget_of(None)) == (32 * GIB, devices.HOST_BUDGET)
+
+
+def test_a_program_for_a_tpu_is_refused_by_name():
+    model = kgpu.SVC().fit([[0.0], [1.0]], [0, 1])
+    with pytest.raises(NotImplementedError, match="cannot be compiled for tpu"):
+        jax.export.export(jax.jit(model.decision_function), platforms=["tpu"])(np.zeros((2, 1), np.float32))

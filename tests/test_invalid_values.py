@@ -52,6 +52,10 @@ def test_an_invalid_row_gets_no_class(classes):
     assert found.dtype == (np.float32 if classes.dtype.kind in "bf" else classes.dtype)
 
 
+def test_a_model_without_support_vectors_predicts_under_jit():
+    assert (jax.jit(kgpu.SVR().fit(X, np.full(60, 3.0)).predict)(X) == 3).all()
+
+
 def test_a_score_with_bad_weights_has_a_nan_gradient():
     model = kgpu.SVR().fit(X, y)
     assert jnp.isnan(jax.jit(jax.grad(lambda weight: model.score(X, y, weight)))(-np.ones(60))).all()

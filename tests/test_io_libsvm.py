@@ -424,3 +424,17 @@ def test_random_damage_gives_a_sound_model_or_a_named_error(path):
             assert len(model.dual_coef) == model.support_vectors.shape[0] == len(model.support)
             outcomes.add("loaded")
     assert outcomes == {"refused", "loaded"}
+
+
+def test_a_loaded_model_gives_results_as_any_other_does(path):
+    rows = np.random.default_rng(0).normal(size=(24, 3))
+    kgpu.save_libsvm(kgpu.SVC().fit(rows + 1.7e9, np.arange(24) % 3), path)
+    with pytest.raises(ValueError, match="rounded X to float32"):
+        jax.jit(kgpu.load_libsvm(path).predict)(rows + 1.7e9)
+    kgpu.save_libsvm(kgpu.SVC().fit(rows, np.arange(24) % 3), path)
+    model = kgpu.load_libsvm(path)
+    assert isinstance(model.decision_function(jax.numpy.asarray(rows)), jax.Array)
+    assert model.decision_function(rows).dtype == np.float64
+    assert (
+        model.decision_function(rows[:0]).shape == model.decision_function(csr_array((0, 1))).shape == (0, 3)
+    )

@@ -69,7 +69,7 @@ references = pytest.mark.parametrize(("kernel", "reference"), REFERENCES.values(
 @pytest.mark.parametrize(("kernel", "value"), VALUES, ids=lambda each: type(each).__name__)
 def test_known_values(x64, kernel, value):
     result = kernel(x, z)
-    assert result.dtype == (np.float64 if x64 else np.float32)
+    assert result.dtype == np.float64
     assert_close(result, [[value]], rtol=1e-9 if x64 else 1e-7)
 
 
@@ -198,8 +198,9 @@ def test_negative_inputs_are_named():
     data, y = blobs(40, 3)
     with pytest.warns(UserWarning, match="negative values.*Spline"):
         kgpu.Spline()(data)
-    with pytest.raises(ValueError, match="negative values"):
-        kgpu.SVC(kgpu.ChiSquared()).fit(data, y)
+    for kernel in kgpu.ChiSquared(), kgpu.Spline(), kgpu.ANOVA():
+        with pytest.raises(ValueError, match="negative values"):
+            kgpu.SVC(kernel).fit(data, y)
 
 
 def test_derivatives_in_any_order_with_jit():

@@ -21,6 +21,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.devices import check_platforms
 from kgpu.core.placement import everywhere, unsharded
 from kgpu.core.precision import is_float
 from kgpu.core.scope import at_once, float64_scope
@@ -210,6 +211,7 @@ def _types(*avals: Any, call: _Call) -> list[Any]:
 
 @functools.partial(mlir.register_lowering, _primitive)
 def _lower(context: Any, *values: Any, call: _Call) -> Any:
+    check_platforms(context.platforms or context.module_context.platforms)
     # Each device of a `shard_map` runs the routine alone, so inside it nothing varies.
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in context.avals_in]
     context = context.replace(avals_in=plain)

@@ -12,7 +12,7 @@ from kgpu.core.arrays import Array, Tree, is_traced, namespace, scatter_rows
 from kgpu.core.checks import Checks
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.core.results import Result
+from kgpu.core.results import Result, is_from_jax
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import Sparse
 from kgpu.io.rows import csr
@@ -54,19 +54,20 @@ class LibsvmModel(DualModel):
 
     def _evaluate(self, X: Any, summarise: Callable[..., Array], *args: Tree) -> Result:
         self.require_single()
-        matrix = Checks().matrix("X", X, hasattr(X, "tocsr") and not is_traced(self.used))
+        is_sparse = hasattr(X, "tocsr") and not is_traced(self.used)
+        matrix = Checks().matrix("X", self._resolved(X), is_sparse, empty=True)
         if isinstance(matrix, Sparse):  # As in LIBSVM's data files, it may end at its last entry.
             rows = _narrow_sparse(matrix.to_scipy(), np.asarray(self.used))
+        elif is_sparse:  # It has no rows.
+            rows = np.zeros((0, len(self.used) + 1))
         elif matrix.shape[1] < self.features:
             raise ValueError(
                 f"X has {matrix.shape[1]} features (columns), but the model uses at least {self.features}"
             )
         else:
             rows = in_float64(_narrow, matrix, self.used, rowwise=True)
-        narrow = replace(self, features=len(self.used) + 1)
-        if not len(self.support):  # Then w is zero, whatever the kernel.
-            narrow = replace(narrow, normals=Double(np.zeros((self.scheme.problems, narrow.features))))
-        return DualModel._evaluate(narrow, rows, summarise, *args)
+            rows.is_from_jax = is_from_jax(X)
+        return DualModel._evaluate(replace(self, features=len(self.used) + 1), rows, summarise, *args)
 
 
 def _narrow(X: Array, used: Array) -> Double:

@@ -32,6 +32,8 @@ AMPLIFICATION_LIMIT = 1e6
 # Up to this many features, a small problem skips the matrix product: the formula is as fast to run and
 # quicker to compile.
 FEW_FEATURES = 16
+# How far below zero, relative to the largest entry, scaling may leave what should be zero.
+ROUNDED_ZERO = 1e-9
 
 
 class Rounding(NamedTuple):
@@ -47,6 +49,7 @@ class Sample(NamedTuple):
     X: Array
     weight: Array
     checks: Checks
+    is_training: bool = False
 
     def gamma(self, gamma: Any, power: float = 1.0, divisor: float = 1.0) -> Array:
         """`gamma`, checked. None is (s / divisor)^power, with s = 1 / (features x variance)."""
@@ -66,7 +69,7 @@ class Sample(NamedTuple):
 
 
 def _is_non_negative(X: Array, weight: Array) -> Array:
-    return ((X.min(axis=1) >= 0) | (weight == 0)).all()
+    return ((X.min(axis=1) >= -ROUNDED_ZERO * X.max()) | (weight == 0)).all()
 
 
 def _variance(X: Array, weight: Array) -> Array:

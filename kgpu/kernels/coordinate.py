@@ -68,12 +68,14 @@ class _SplineKernel(CoordinateKernel):
 
     def resolve(self, sample: Sample) -> Self:
         check_integer("order", self.order, 1)
-        if not is_traced(allowed := sample.is_non_negative()) and not allowed:
-            warnings.warn(
-                f"X has negative values, but {type(self).__name__} is positive semi-definite only for "
-                'inputs >= 0: try Scaled(learner, "range")',
-                stacklevel=4,
-            )
+        message = (
+            f"X has negative values, but {type(self).__name__} is positive semi-definite only for "
+            'inputs >= 0: try Scaled(learner, "range")'
+        )
+        if sample.is_training:
+            sample.checks.require(sample.is_non_negative(), message)
+        elif not is_traced(allowed := sample.is_non_negative()) and not allowed:
+            warnings.warn(message, stacklevel=4)  # The values are still those of the formula.
         return self
 
     @property

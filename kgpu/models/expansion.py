@@ -202,8 +202,7 @@ class Expansion:
 
     def _on_device(self) -> tuple[Kernel, Tree, list[Slab]]:
         def build(kernel: Kernel, points: np.ndarray, coef: np.ndarray, group: np.ndarray) -> Tree:
-            if len(points) == 0:
-                points, coef, group = pad_rows(points, 1), pad_rows(coef, 1), pad_rows(group, 1)
+            points, coef, group = _at_least_one(points, coef, group)
             index, weights, tile_group, tiles = lay_out(coef, group, self.groups, None)
             width = tile_width(self.groups)
             most = min(SLAB_POINTS, SMALL + self.groups * width) if self.is_small else SLAB_POINTS
@@ -239,14 +238,20 @@ def _is_beyond_float32(leaf: Any, axis: Any, spread: float = 1.0) -> bool:
     )
 
 
+def _at_least_one(points: Array, coef: Array, group: Array) -> tuple[Array, ...]:
+    """Tiles are filled up with a real point, so an expansion of none gets one with no coefficient."""
+    return (points, coef, group) if len(group) else pad_rows((points, coef, group), 1)
+
+
 def _map_sealed(
     X: Array, finish: Any, expansion: Any, precision: Array, careful: Precision | None, args: Tree
 ) -> Array:
     """`Expansion.map` inside `in_float64`, where each `Double` of the expansion is a plain array."""
     if not is_traced(X):
         return expansion._map_known(finish, precision, X, args)
-    kernel, points, groups = expansion.kernel, expansion.points, expansion.groups
-    index, weights, tile_group, tiles = lay_out(expansion.coef, expansion.group, groups, expansion.dormant)
+    kernel, groups = expansion.kernel, expansion.groups
+    points, coef, group = _at_least_one(expansion.points, expansion.coef, expansion.group)
+    index, weights, tile_group, tiles = lay_out(coef, group, groups, expansion.dormant)
     slab = Slab(kernel.warp(points[index]), weights, tile_group, tiles.astype(np.int32))
     anchors = constant(kernel.warp(anchors_of(points, index, tiles * tile_width(groups))))
     height = min(expansion._height(X), len(X))

@@ -40,7 +40,7 @@ class Data(NamedTuple):
             self.X,
             self.target,
             weight,
-            resolve_for_fit(kernel, Sample(self.X.value, weight, checks)),
+            resolve_for_fit(kernel, Sample(self.X.value, weight, checks, is_training=True)),
             self.labels,
             self.columns,
         )

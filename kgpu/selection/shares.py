@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from kgpu.core.arrays import untraced
+from kgpu.core.devices import check_platforms, platform_of
 from kgpu.core.placement import joined, to_host
 from kgpu.core.precision import Double
 from kgpu.core.progress import Progress
@@ -22,6 +23,7 @@ def on_mesh(study: Study, candidates: Sequence[Any], mesh: Any, progress: Progre
     """`Trials.table` for all the candidates. No device waits for another until the end."""
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with devices, but is {mesh!r}")
+    check_platforms(map(platform_of, mesh.local_devices))
     if getattr(study.X, "is_resident", False):  # Each device needs every row.
         study = dataclasses.replace(study, X=Double(to_host(study.X.value)))
     study, local = dataclasses.replace(study, threads=1), mesh.local_devices

@@ -15,8 +15,8 @@ class SMO(Decomposition):
         tol: the gap at which to stop, as in LIBSVM.
         max_steps: the most pair steps for each two-class problem. None allows 100,000 per row, but at
             least 20 million and at most 2 billion.
-        memory_mb: the most memory, in MiB, to spend on kernel values. None is 512 on a CPU, and half of
-            what JAX has on a GPU.
+        memory_mb: the most memory, in MiB, to spend on kernel values. None is 512 on a CPU (or a quarter
+            of its memory, if that is less), and half of what JAX has on a GPU.
         pallas: on an NVIDIA GPU, take each round's pair steps in one Pallas kernel. See the devices page.
     """
 
