@@ -224,14 +224,6 @@ def test_a_gradient_needs_memory_in_proportion_to_the_data():
     assert program.memory_analysis().temp_size_in_bytes < 64 * 2**20 + 8 * (10 * rows * features)
 
 
-def test_a_scale_gamma_is_a_constant():
-    gamma = float(kgpu.SVC().fit(X, y).kernel.gamma)
-    slopes = [
-        jax.grad(lambda rows, g=g: summary(kgpu.SVC(kgpu.RBF(g)).fit(rows, y), NEW))(X) for g in (None, gamma)
-    ]
-    assert_close(*slopes, atol=1e-6)
-
-
 def test_out_of_steps_for_the_tighter_gap_is_still_converged():
     steps = int(kgpu.SVC(C=30.0).fit(X, y).info.steps)
     fit = lambda C: (C, kgpu.SVC(C=C, solver=kgpu.SMO(max_steps=1.3 * steps)).fit(X, y).info)  # noqa: E731

@@ -212,6 +212,5 @@ def test_derivatives_in_any_order_with_jit():
     def warped(scale):
         return kgpu.Warped(kgpu.RBF(), lambda scale, X: scale * X, scale)(X).sum()
 
-    gamma = 1 / (3 * X.var())  # The default is a constant to derivatives.
-    expected = (-2 * gamma * squared * np.exp(-gamma * squared)).sum()
-    assert_close([jax.grad(warped)(1.0), jax.grad(jax.jit(warped))(1.0)], [expected] * 2, rtol=1e-4)
+    # The default gamma undoes any scale. Held at its value, it would leave a slope of -409.
+    assert_close([jax.grad(warped)(1.0), jax.grad(jax.jit(warped))(1.0)], [0, 0], atol=1e-3)
