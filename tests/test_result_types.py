@@ -90,6 +90,7 @@ def test_no_rows_give_an_empty_result(methods):
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     for method in methods:
         assert jax.eval_shape(method, X[:0]).shape == method(X[:0]).shape
+    assert kgpu.SVC(kgpu.Precomputed()).fit(X @ X.T, y).predict(np.zeros((0, len(X)))).shape == (0,)
     with pytest.raises(ValueError, match="3 features"):
         three.predict(X[:0, :3])
     for model in three, kgpu.SVR().fit(X, y):
@@ -113,6 +114,11 @@ def test_rows_that_jax_has_rounded_too_far_are_refused(learner):
             call(rows)
     assert (jax.jit(lambda model, rows: model.predict_index(rows))(model, rows) == -1).all()
     assert (jax.jit(lambda model: model.predict(rows))(model) == model.predict(rows)).all()
+
+
+def test_a_kernel_refuses_rows_that_jax_has_rounded_too_far():
+    with pytest.raises(ValueError, match="rounded X to float32"):
+        jax.jit(lambda rows: kgpu.RBF(1.0)(rows, X + EPOCH))(X + EPOCH)
 
 
 def test_rounding_that_the_kernel_cannot_see_is_allowed():

@@ -564,3 +564,8 @@ def test_perceptron():
     with pytest.warns(ConvergenceWarning, match="max_epochs"):
         fitted.set_params(kernel="linear", max_epochs=5).fit(rows, list("abba"))
     assert_close(fitted.decision_function(NEW), NEW @ fitted.coef_[0] + fitted.intercept_, atol=1e-12)
+
+
+def test_text_labels_that_numpy_would_merge_stay_apart():
+    labels, rows = ["a", "a\0", "b"], np.arange(3.0)[:, None]
+    assert kgpu.sklearn.SVC(C=100).fit(rows, labels).predict(rows).tolist() == labels

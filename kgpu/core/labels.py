@@ -81,7 +81,7 @@ def as_vector(name: str, values: Any, rows: int) -> Array:
     """Labels as a vector with an entry per row."""
     if values is None:
         raise ValueError(f"{name} is missing: a classifier needs a label for each row")
-    values = unsharded(values) if isinstance(values, jax.core.Tracer) else _as_array(values)
+    values = unsharded(values) if isinstance(values, jax.core.Tracer) else label_array(values)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
@@ -105,7 +105,7 @@ def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Arr
     y = as_vector("y", y, rows)
     if is_traced(classes) or (classes is None and is_traced(y)):
         raise ValueError("y is traced, so its classes are unknown: pass them as a list, as in classes=[0, 1]")
-    name, source = ("y", y) if classes is None else ("classes", _as_array(classes))
+    name, source = ("y", y) if classes is None else ("classes", label_array(classes))
     distinct, _ = _classes(name, source)
     if len(distinct) < 2:
         raise ValueError(f"{name} must hold at least two classes, but has one class: {distinct.tolist()}")
@@ -115,10 +115,10 @@ def encode(y: Any, classes: Any, rows: int, checks: Checks) -> tuple[Labels, Arr
     return labels, namespace(index).maximum(index, 0)
 
 
-def _as_array(labels: Any) -> np.ndarray:
+def label_array(labels: Any) -> np.ndarray:
+    """The labels as an array, of objects if NumPy's own type would change them."""
     array = to_host(labels)
-    # NumPy changes the labels of some lists: it makes text of numbers that are among text, drops a final
-    # NUL, and rounds large integers that are among floats.
+    # It makes text of numbers that are among text, drops a final NUL, and rounds integers among floats.
     if array.dtype.kind in "USf" and not hasattr(labels, "dtype"):
         objects = np.asarray(labels, object)
         if ((array.astype(object) != objects) & (array == array)).any():

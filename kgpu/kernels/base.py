@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace
-from kgpu.core.checks import Checks
+from kgpu.core.checks import Checks, is_rounded
 from kgpu.core.devices import choices
 from kgpu.core.fork import refuse_if_forked
 from kgpu.core.placement import is_resident
@@ -186,6 +186,8 @@ class Kernel(abc.ABC):
         """
         checks = Checks()
         kernel, columns = self._admit(*(("X", X) if Z is None else ("Z", Z)), checks)
+        if Z is not None and is_rounded(X) and resolution.has_offset(columns):
+            X = resolution.if_resolved(X, kernel, columns)
         rows = columns if Z is None else checks.matrix("X", X, isinstance(columns, Sparse), empty=True)
         if rows.shape[1] != columns.shape[1]:
             raise ValueError(f"X has {rows.shape[1]} features, but Z has {columns.shape[1]}")
@@ -265,5 +267,5 @@ def _diagonal(kernel: Kernel, X: Array) -> Array:
     return jax.vmap(kernel.formula)(rows, rows)
 
 
-# Last, because sums and products are kernels themselves.
-from kgpu.kernels import algebra  # noqa: E402
+# Last, because these modules build on this one.
+from kgpu.kernels import algebra, resolution  # noqa: E402

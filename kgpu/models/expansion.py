@@ -34,7 +34,7 @@ from kgpu.gram.precision import (
     only,
 )
 from kgpu.kernels.base import Kernel
-from kgpu.models.resolution import has_offset
+from kgpu.kernels.resolution import has_offset
 from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums, tile_width
 
 # The most points in one call, and the most entries that a call's points or new rows may have.

@@ -17,10 +17,10 @@ from kgpu.core.sparse import Sparse, carried, entries
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.dot import Linear
 from kgpu.kernels.precomputed import Precomputed
+from kgpu.kernels.resolution import if_resolved
 from kgpu.models.class_problems import Scheme
 from kgpu.models.expansion import Expansion, KernelOverflow, map_rows
 from kgpu.models.inputs import Weighed
-from kgpu.models.resolution import if_resolved
 from kgpu.solvers.status import Info, Status
 
 # The scheme of a model whose functions are simply the columns of its coefficients.

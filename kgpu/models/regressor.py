@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kgpu.core.arrays import Array, constant, is_traced, is_transforming, namespace
-from kgpu.core.checks import Checks
+from kgpu.core.checks import Checks, as_floats
 from kgpu.core.placement import to_host
 from kgpu.core.precision import FLOAT32_WHOLE, default_float
 from kgpu.core.results import Result, is_from_jax, on_host
@@ -27,14 +27,14 @@ class Regressor:
 
     def score(self: Any, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The coefficient of determination R^2 on (X, y), weighted by `sample_weight`."""
-        checks, rows, shape = Checks(), X.shape[0] if hasattr(X, "shape") else len(X), self.offsets.shape
-        weight, truth = checks.weights(sample_weight, rows), checks.targets(y, rows)
-        if truth.size != rows * shape[-1]:
-            shape = (rows,) if self._is_single_function else (rows, shape[-1])
-            raise ValueError(f"y has shape {truth.shape}, but the model predicts shape {shape}")
         # About one of the targets, predictions keep their differences in float32 too.
-        origin = constant(truth[0])
+        checks, outputs = Checks(), self.offsets.shape[-1]
+        first = constant(as_floats("y", 0 if y is None else y)).ravel()[:outputs]
+        origin = first if len(first) == outputs else 0.0
         predicted = on_host(self._evaluate, X, _about, self._is_single_function, origin)
+        weight, truth = checks.weights(sample_weight, len(predicted)), checks.targets(y, len(predicted))
+        if truth.size != predicted.size:
+            raise ValueError(f"y has shape {truth.shape}, but the model predicts shape {predicted.shape}")
         score = checks.or_nan(in_float64(r2, truth - origin, predicted, weight))
         return score if is_traced(score) else float(score)
 

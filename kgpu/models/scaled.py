@@ -15,8 +15,8 @@ from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
+from kgpu.kernels.resolution import HARMLESS, if_resolved
 from kgpu.models.learner import Fitted, Request, Wrapping, by_weight
-from kgpu.models.resolution import HARMLESS, if_resolved
 
 # The methods of a model whose first argument is X.
 _TAKE_ROWS = frozenset(

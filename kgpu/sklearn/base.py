@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 from kgpu.core.checks import Checks
-from kgpu.core.labels import Labels
+from kgpu.core.labels import Labels, label_array
 from kgpu.core.precision import Double
 from kgpu.core.pytree import replace
 from kgpu.core.results import on_host
@@ -179,6 +179,10 @@ class KernelEstimator(BaseEstimator, abc.ABC):
 
 class KernelClassifier(KernelEstimator):
     """An estimator whose model is fitted on class indices."""
+
+    def _admit(self, X: Any, y: Any) -> tuple[Any, Any]:
+        is_text = isinstance(y, list | tuple) and all(isinstance(label, str) for label in y)
+        return super()._admit(X, label_array(y) if is_text else y)
 
     def _target(self, y: Any) -> np.ndarray:
         y = column_or_1d(y, warn=True)

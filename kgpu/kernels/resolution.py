@@ -1,4 +1,4 @@
-"""With x64 off, JAX rounds new rows to float32. A model's own points show whether it can bear that."""
+"""With x64 off, JAX rounds new rows to float32. Known rows show whether a kernel can bear that."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from kgpu.core.checks import Checks
 from kgpu.core.placement import fetch
 from kgpu.core.precision import Double
 from kgpu.core.seal import in_float64
-from kgpu.kernels.base import Kernel, anchor_index, gram_matrix
+from kgpu.kernels import base
 
 # Rounding a feature by less than this share of its range is harmless, and the kernel need not be asked.
 HARMLESS = 1e-4
@@ -22,13 +22,13 @@ def has_offset(points: Any) -> bool:
     """Whether known points have a feature so far from zero that float32 would blur its differences."""
     if not getattr(points, "is_known", False) or points.value.dtype != np.float64 or 0 in points.shape:
         return False
-    sample = fetch(points.value, anchor_index(points.shape[0]))
+    sample = fetch(points.value, base.anchor_index(points.shape[0]))
     with np.errstate(all="ignore"):
         error, span = np.abs(sample - _rounded(sample)).max(axis=0), np.ptp(sample, axis=0)
         return bool((error > HARMLESS * np.where(span > 0, span, span.max())).any())
 
 
-def if_resolved(X: Array, kernel: Kernel, points: Double, scaling: Any = None) -> Array:
+def if_resolved(X: Array, kernel: "base.Kernel", points: Double, scaling: Any = None) -> Array:
     """X, unless rounding such rows moves their kernel values. That is an error, or NaN where it is traced.
 
     With a `scaling`, the points are in its units.
@@ -42,11 +42,11 @@ def if_resolved(X: Array, kernel: Kernel, points: Double, scaling: Any = None) -
     return checks.or_nan(X)
 
 
-def _bears_rounding(kernel: Kernel, points: Array, scaling: Any) -> Array:
-    sample = fetch(points, anchor_index(len(points)))
+def _bears_rounding(kernel: "base.Kernel", points: Array, scaling: Any) -> Array:
+    sample = fetch(points, base.anchor_index(len(points)))
     rounded = _rounded(sample) if scaling is None else scaling.of(_rounded(scaling.undo(sample)))
     xp = namespace(sample)
-    exact, moved = (xp.asarray(gram_matrix(kernel, rows, sample)) for rows in (sample, rounded))
+    exact, moved = (xp.asarray(base.gram_matrix(kernel, rows, sample)) for rows in (sample, rounded))
     return abs(moved - exact).max() <= MOST_MOVED * xp.ptp(exact) + NEGLIGIBLE * abs(exact).max()
 
 
