@@ -2,13 +2,13 @@
 
 With Y the classes' centred indicators in an orthonormal basis, Z = (K + r)^-1 Y spans the discriminant axes,
 and M = Y'K Z has the inertias as its eigenvalues. Fisher's rule needs only Z and M, not M's eigenvectors, so
-it stays smooth where inertias tie.
+it stays smooth where inertias tie. Its scores are then scaled to fit the rows' leave-one-out projections,
+which scatter as new rows will.
 """
 
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,6 +19,7 @@ from kgpu.core.compile import program
 from kgpu.core.labels import Labels
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result
 from kgpu.kernels.base import Kernel, root_of_weights
 from kgpu.kernels.precomputed import Precomputed
 from kgpu.kernels.radial import RBF
@@ -26,22 +27,22 @@ from kgpu.models.classifier import Classifier, without_absent
 from kgpu.models.inputs import Weighed, check_classes
 from kgpu.models.model import Model
 from kgpu.models.pca import KernelPCA
-from kgpu.models.spectral import Answer, SpectralLearner
-from kgpu.spectral.space import Space, Whole
-from kgpu.spectral.spectrum import Spectrum, cholesky_solve, extremes
+from kgpu.models.spectral import Answer, Rows, SpectralLearner
+from kgpu.spectral.regression import by_cholesky, by_spectrum, held_out_errors
+from kgpu.spectral.space import Space
+from kgpu.spectral.spectrum import Spectrum
+from kgpu.spectral.temperature import inverse_temperature, log_loss
+from kgpu.spectral.twins import HeldOut
 
-# What leave-one-out chooses from.
-RIDGES = 10.0 ** np.arange(-12, 0.25, 0.5)
-# From this ridge up, the null space of the matrix does no harm and needs no cutting.
-SAFE_RIDGE = 1e-9
+# Without a ridge, and with this many rows for each dimension, Fisher's own probabilities stand, as in LDA,
+# unless they are so sure that their held-out log loss exceeds the best by this factor and this much.
+CLASSICAL_ROWS, CLASSICAL_FACTOR, CLASSICAL_LOSS = 4, 1.1, 0.02
 # Up to this size `eigh` is quick, and gives the rank as well.
 CHOLESKY_SIZE = 512
 # The least share of the scatter along an axis that counts as within the classes.
 LEAST_SCATTER = 1e-10
 # Axes with less inertia than this do not exist.
 LEAST_INERTIA = 1e-12
-# Entries of the eigenvectors that leave-one-out holds at a time.
-SLAB_ENTRIES = 1 << 22
 
 
 @pytree
@@ -65,6 +66,7 @@ class GDA(SpectralLearner):
 
     target = "classes"
     cheap_fields = ("ridge", "cutoff", "n_components")
+    holds_out = True
 
     def checked(self, data: Weighed, checks: Checks) -> "GDA":
         check_classes(data.class_totals, checks)
@@ -96,10 +98,8 @@ class GDA(SpectralLearner):
             or self.basis is not None
         )
 
-    def answer(
-        self, space: Space, spectrum: Spectrum | None, target: Array, weight: Array, data: Weighed
-    ) -> Answer:
-        return _answer(self, len(data.labels), space, spectrum, target, weight)
+    def answer(self, space: Space, spectrum: Spectrum | None, rows: Rows, data: Weighed) -> Answer:
+        return _answer(self, len(data.labels), space, spectrum, rows)
 
     def model(self, fields: dict[str, Any], rest: Tree, data: Weighed) -> "GDAModel":
         rule, inertia, ridge, rank = rest
@@ -125,40 +125,21 @@ class Rule(NamedTuple):
 
 
 @program(static_argnums=1)
-def _answer(
-    learner: GDA, classes: int, space: Space, spectrum: Spectrum | None, label: Array, weight: Array
-) -> Answer:
-    member = label[:, None] == jnp.arange(classes)
-    totals, matrix = weight @ member, space.matrix
+def _answer(learner: GDA, classes: int, space: Space, spectrum: Spectrum | None, rows: Rows) -> Answer:
+    member, weight = rows.target[:, None] == jnp.arange(classes), rows.weight
+    totals = weight @ member
     present, prior = totals > 0, totals / totals.sum()
     # A reflection that takes the first axis to the priors' roots has the contrasts as its other columns.
     normal = root_of_weights(prior).at[0].add(1)
     contrasts = (jnp.eye(classes) - jnp.outer(normal, normal) / normal[0])[:, 1:]
     contrasts *= (present * lax.rsqrt(jnp.where(present, totals, 1)))[:, None]
     Y = space.root[:, None] * (member @ contrasts)
-    right, rows, ridge, rank = space.lift(Y), jnp.count_nonzero(weight), learner.ridge, None
-
-    def by_spectrum(spectrum: Spectrum, ridge: Array) -> tuple[Array, Array, Array]:
-        floor, largest = spectrum.floor(rows), spectrum.largest(matrix)
-        cut = 0.0 if learner.cutoff is None else constant(learner.cutoff * largest)
-        kept = spectrum.values >= jnp.maximum(floor, cut)
-        if ridge is None:
-            ridge = _leave_one_out(
-                constant(space), spectrum, kept, constant(member - prior), constant(weight)
-            )
-        is_uncut = (cut == 0) & (ridge >= SAFE_RIDGE) & (largest > floor)
-        used = kept | (is_uncut & (spectrum.values > -floor))
-        return spectrum.solve(matrix, ridge * largest, used, right), ridge, kept.sum()
-
-    if spectrum is not None:
-        solution, ridge, rank = by_spectrum(spectrum, ridge)
+    held_out = HeldOut.of(rows.twins, member, space.weight)
+    if spectrum is None:
+        fit = by_cholesky(learner.ridge, space, Y, held_out)
     else:
-        largest, least = extremes(matrix)
-        solution, works = cholesky_solve(matrix, ridge * largest, right)
-        works &= (ridge >= SAFE_RIDGE) & (least > -SAFE_RIDGE * largest)
-        solution = lax.cond(
-            works, lambda: solution, lambda: by_spectrum(Spectrum.of(matrix, space.noise), ridge)[0]
-        )
+        fit = by_spectrum(learner.ridge, learner.cutoff, space, spectrum, Y, held_out, member - prior)
+    solution = fit.solution
 
     between = Y.T @ space.values(solution)
     between = (between + between.T) / 2
@@ -174,34 +155,17 @@ def _answer(
         within = turn / (1 + LEAST_SCATTER - inertia) @ turn.T
     slopes = totals.sum() * within @ contrasts.T
     levels = jnp.log(jnp.where(present, prior, 1)) - ((between @ contrasts.T) * slopes).sum(axis=0) / 2
-    inertia = jnp.clip(inertia * exists, 0, 1)
-    return Answer(solution, 0.0, inertia.sum(), (Rule(axes, slopes, levels, present), inertia, ridge, rank))
 
-
-def _leave_one_out(space: Space, spectrum: Spectrum, kept: Array, indicators: Array, weight: Array) -> Array:
-    """The ridge whose regression on the centred indicators best predicts each row from the others."""
-    values = jnp.where(kept, spectrum.values, 1)
-    targets, shifts = space.root[:, None] * indicators, RIDGES * spectrum.values[0]
-    is_whole = isinstance(space, Whole)
-    # The left singular vectors of F, which on a basis are made a few rows at a time.
-    turn: Any = None if is_whole else kept * spectrum.vectors * lax.rsqrt(values)
-    parts = (kept * spectrum.vectors if is_whole else turn).T @ space.lift(targets)
-    missed = kept[:, None] * shifts / (values[:, None] + shifts)
-    missed_parts = (missed[:, :, None] * parts[:, None]).reshape(len(parts), -1)
-
-    def errors(row: tuple[Array, Array, Array]) -> Array:
-        vector, target, own = row
-        vector = kept * vector if is_whole else vector @ turn
-        residual = target - vector @ parts + (vector @ missed_parts).reshape(len(RIDGES), -1)
-        # Of a row with more weight than one, only one is left out.
-        copies = jnp.maximum(own, 1)
-        spare = jnp.maximum(copies - own / weight.sum() - vector @ vector, 0) + vector**2 @ missed
-        return jnp.where(own > 0, (residual**2).sum(axis=1) * (copies / spare) ** 2, 0)
-
-    source = spectrum.vectors if is_whole else space.features.T  # type: ignore[attr-defined]
-    batch = min(len(weight), max(1, SLAB_ENTRIES // max(missed_parts.shape)))
-    totals = lax.map(errors, (source, targets, weight), batch_size=batch).sum(axis=0)
-    return jnp.asarray(RIDGES)[jnp.where(jnp.isnan(totals), jnp.inf, totals).argmin()]
+    scores = (member @ contrasts - held_out_errors(space, held_out, fit.smoothed)) @ slopes + levels
+    observed = member, present, held_out.weight / held_out.weight.sum()
+    factor = inverse_temperature(scores, *observed, held_out.count)
+    own, best = (log_loss(constant(t * scores), *constant(observed)) for t in (1, factor))
+    is_classical = (fit.ridge == 0) & (CLASSICAL_ROWS * fit.rank <= held_out.count)
+    stands = is_classical & ((factor >= 1) | (own <= CLASSICAL_FACTOR * best + CLASSICAL_LOSS))
+    factor = jnp.where(stands | ~exists.any(), 1, factor)
+    rule, inertia = Rule(axes, factor * slopes, factor * levels, present), jnp.clip(inertia * exists, 0, 1)
+    rank = None if spectrum is None else fit.rank
+    return Answer(solution, 0.0, inertia.sum(), fit.error, (rule, inertia, fit.ridge, rank))
 
 
 @pytree
@@ -236,16 +200,16 @@ class GDAModel(Model, Classifier):
         kept = self.expansion.coef.value.any(axis=1)
         return model if self.weight is None else replace(model, weight=np.asarray(self.weight)[kept])
 
-    def transform(self, X: Any) -> jax.Array:
+    def transform(self, X: Any) -> Result:
         """Shape (rows, axes): the projection on unit axes in feature space, about the training mean."""
         return self._evaluate(X, _project, self.rule)
 
-    def decision_function(self, X: Any) -> jax.Array:
+    def decision_function(self, X: Any) -> Result:
         """Fisher's rule in the projection: the log odds of `classes[1]`, or each class's log probability."""
         return self._evaluate(X, _decisions, self.rule)
 
-    def predict_proba(self, X: Any) -> jax.Array:
-        """Shape (rows, classes), from Gaussian classes with one covariance in the projection."""
+    def predict_proba(self, X: Any) -> Result:
+        """Shape (rows, classes), from Fisher's rule, at the temperature that fits held-out rows."""
         return self._evaluate(X, _probabilities, self.rule)
 
     def _describe(self) -> str:

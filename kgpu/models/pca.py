@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, is_traced
+from kgpu.core.arrays import Array, Tree, constant, is_traced
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.compile import program
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.inputs import Weighed
 from kgpu.models.model import Model, unchanged
-from kgpu.models.spectral import Answer, SpectralLearner
-from kgpu.spectral.space import Space
+from kgpu.models.spectral import Answer, Rows, SpectralLearner
+from kgpu.spectral.space import MARGIN, Space
 from kgpu.spectral.spectrum import Spectrum
 
 # Projections whose two ends are this close in size, relatively, tie. Then a component keeps its sign.
@@ -52,9 +52,9 @@ class KernelPCA(SpectralLearner):
     def needs_spectrum(self, size: int, is_shared: bool) -> bool:
         return True
 
-    def answer(self, space: Space, spectrum: Any, target: Array, weight: Array, data: Weighed) -> Answer:
-        count = self.n_components or max(1, int(_rank(spectrum, weight)))
-        return _answer(count, space, spectrum, weight)
+    def answer(self, space: Space, spectrum: Any, rows: Rows, data: Weighed) -> Answer:
+        count = self.n_components or max(1, int(_rank(spectrum, rows.weight)))
+        return _answer(count, self.n_components is None, space, spectrum, rows.weight)
 
     def model(self, fields: dict[str, Any], rest: Tree, data: Weighed) -> "PCAModel":
         return PCAModel(**fields, eigenvalues=rest)
@@ -65,8 +65,8 @@ def _rank(spectrum: Spectrum, weight: Array) -> Array:
     return (spectrum.values >= spectrum.floor(jnp.count_nonzero(weight))).sum()
 
 
-@program(static_argnums=0)
-def _answer(count: int, space: Space, spectrum: Spectrum, weight: Array) -> Answer:
+@program(static_argnums=(0, 1))
+def _answer(count: int, is_all: bool, space: Space, spectrum: Spectrum, weight: Array) -> Answer:
     values, vectors = spectrum.leading(space.matrix, min(count, len(space.matrix)))
     is_real = jnp.arange(len(values)) < _rank(spectrum, weight)
     solution = is_real * space.unit_directions(jnp.where(is_real, values, 1), vectors)
@@ -79,7 +79,10 @@ def _answer(count: int, space: Space, spectrum: Spectrum, weight: Array) -> Answ
         jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, count - len(values))])
         for part in (solution, is_real * values)
     )
-    return Answer(solution, 0.0, values.sum(), values)
+    # What rounding hides matters only if it is among the components that were asked for.
+    shift = 0 if is_all else constant(values[-1]) / MARGIN
+    error = space.limits.error(spectrum.floor(jnp.count_nonzero(weight)), shift, is_typical=True)
+    return Answer(solution, 0.0, values.sum(), error, values)
 
 
 @pytree
@@ -93,7 +96,7 @@ class PCAModel(Model):
 
     eigenvalues: Array
 
-    def transform(self, X: Any) -> jax.Array:
+    def transform(self, X: Any) -> Result:
         """Shape (rows, components): the coordinates on each component."""
         return self._evaluate(X, unchanged)
 

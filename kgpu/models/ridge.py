@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -10,17 +9,21 @@ from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.compile import program
 from kgpu.core.pytree import pytree, replace, static
+from kgpu.core.results import Result
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.inputs import Weighed
 from kgpu.models.model import DualModel, first_column, unchanged
 from kgpu.models.regressor import Regressor
-from kgpu.models.spectral import Answer, SpectralLearner
+from kgpu.models.spectral import Answer, Rows, SpectralLearner
+from kgpu.spectral.indefinite import Projected
 from kgpu.spectral.space import Space
 from kgpu.spectral.spectrum import EPS, Spectrum, cholesky_solve
 
 # Below this share of the matrix's trace, rounding swamps alpha, and a Cholesky factor cannot be trusted.
 LEAST_ALPHA = 100 * EPS
+# Below this share of the least eigenvalue, the residuals over alpha are too coarse to be dual coefficients.
+LEAST_DUAL_ALPHA = 1e-9
 
 
 @pytree
@@ -51,8 +54,8 @@ class KernelRidge(SpectralLearner):
     def needs_spectrum(self, size: int, is_shared: bool) -> bool:
         return False  # It would cost as much as dozens of Cholesky factors.
 
-    def answer(self, space: Space, spectrum: None, target: Array, weight: Array, data: Weighed) -> Answer:  # type: ignore[override]
-        return _answer(self, space, target, weight)
+    def answer(self, space: Space, spectrum: Spectrum | None, rows: Rows, data: Weighed) -> Answer:
+        return _answer(self, space, rows.target, rows.weight)
 
     def model(self, fields: dict[str, Any], rest: Tree, data: Weighed) -> "RidgeModel":
         return RidgeModel(**fields, is_vector=data.target.ndim == 1)
@@ -63,18 +66,48 @@ def _answer(learner: KernelRidge, space: Space, target: Array, weight: Array) ->
     target, matrix, alpha = target.reshape(len(target), -1), space.matrix, learner.alpha
     mean = learner.fit_intercept * weight @ target / weight.sum()
     centred = space.root[:, None] * (target - mean)
-    right, rows = space.lift(centred), jnp.count_nonzero(weight)
-    solution, works = cholesky_solve(matrix, alpha, right)
+    solve = _solve_by_sign if isinstance(space, Projected) else _solve
+    solution, error = solve(
+        space, alpha, space.lift(centred), jnp.count_nonzero(weight), learner.fit_intercept
+    )
+    residual, dual = centred - space.values(solution), None
+    if space.is_diagonal:
+        values = jnp.diagonal(matrix)
+        is_clear = alpha > LEAST_DUAL_ALPHA * jnp.where(values > 0, values, values.max()).min()
+        dual = is_clear * residual / jnp.where(is_clear, alpha, 1)
+    return Answer(solution, mean, (centred * residual).sum(), error, None, dual)
 
-    def by_spectrum() -> Array:
+
+def _solve(space: Space, alpha: Array, right: Array, rows: Array, is_centred: bool) -> tuple[Array, Array]:
+    """(matrix + alpha)^-1 right, and its error."""
+    matrix, limits, shift = space.matrix, space.limits, constant(alpha)
+    solution, works, _ = cholesky_solve(matrix, alpha, right)
+
+    def by_spectrum() -> tuple[Array, Array]:
         """For an indefinite kernel, or an alpha that rounding swamps: the least-norm solution."""
-        spectrum = Spectrum.of(matrix, space.noise)
-        return spectrum.solve(
-            matrix, alpha, jnp.abs(spectrum.values + constant(alpha)) > spectrum.floor(rows), right
-        )
+        spectrum = space.spectrum()
+        floor, shifted = spectrum.floor(rows), jnp.abs(spectrum.values + shift)
+        kept = (shifted > floor) & (jnp.maximum(jnp.abs(spectrum.values), shift) > floor)
+        # At full rank nothing is hidden, and the least eigenvalue steadies the fit as alpha would.
+        least = jnp.where(kept.sum() >= rows - is_centred, jnp.where(kept, shifted, jnp.inf).min(), 0)
+        return spectrum.solve(matrix, alpha, kept, right), limits.error(floor, shift + least)
 
-    solution = lax.cond(works & (alpha > LEAST_ALPHA * jnp.trace(matrix)), lambda: solution, by_spectrum)
-    return Answer(solution, mean, (centred * (centred - space.values(solution))).sum(), None)
+    # The factor of a diagonal matrix keeps each entry's own digits.
+    swamped = 0 if space.is_diagonal else jnp.maximum(LEAST_ALPHA * jnp.trace(matrix), limits.noise)
+    return lax.cond(works & (alpha > swamped), lambda: (solution, limits.error(0.0, shift)), by_spectrum)
+
+
+def _solve_by_sign(space: Space, alpha: Array, right: Array, rows: Array, _: bool) -> tuple[Array, Array]:
+    """The same with alpha taken from the negative eigenvalues, so that it brings none of them near zero.
+
+    Those of a basis are estimates, and one that fell near -alpha would blow the fit up.
+    """
+    spectrum = space.spectrum()
+    floor = spectrum.floor(rows)
+    parts = (
+        spectrum.solve(space.matrix, sign * alpha, sign * spectrum.values > floor, right) for sign in (1, -1)
+    )
+    return sum(parts), space.limits.error(floor, constant(alpha))
 
 
 @pytree
@@ -83,7 +116,7 @@ class RidgeModel(DualModel, Regressor):
 
     is_vector: bool = static()
 
-    def predict(self, X: Any) -> jax.Array:
+    def predict(self, X: Any) -> Result:
         return self._evaluate(X, first_column if self.is_vector else unchanged)
 
     @property

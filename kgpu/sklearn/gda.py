@@ -54,7 +54,7 @@ class GDA(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, Ke
         return self._evaluate(self._fitted_model().transform, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Shape (rows, classes), from Gaussian classes with one covariance in the projection."""
+        """Shape (rows, classes), from Fisher's rule, at the temperature that fits held-out rows."""
         return self._evaluate(self._fitted_model().predict_proba, X)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -63,7 +63,8 @@ _MEANINGS = {
     Status.MAX_STEPS: f"stopped at max_steps; {_SCALE}, a smaller C, or a larger max_steps",
     Status.MAX_EPOCHS: "some rows are still wrong at max_epochs; try more epochs, another kernel, or SVC",
     Status.IMPRECISE: (
-        f"float64 cannot resolve tol at these kernel values; {_SCALE}, a smaller C or gamma, or a larger tol"
+        f"float64 cannot resolve the solution at these kernel values; {_SCALE}, a smaller C or gamma, "
+        "or a larger tol, alpha or ridge"
     ),
     Status.NOT_SEPARABLE: (
         f"the classes are not separable (by a margin above {LEAST_MARGIN:g} of the data's radius); "
@@ -111,7 +112,9 @@ class Info:
         if self.status >= Status.OVERFLOW:
             raise ValueError(f"cannot fit X: {self.status}")
         gap = constant(self.gap)
-        message = f"The fit did not converge (gap {gap:.3g} after {self.steps} steps): {self.status}."
+        is_direct = self.status == Status.IMPRECISE and self.steps == 0
+        fault = "is imprecise" if is_direct else f"did not converge (gap {gap:.3g} after {self.steps} steps)"
+        message = f"The fit {fault}: {self.status}."
         if not _is_quiet.get():
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 

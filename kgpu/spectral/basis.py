@@ -20,6 +20,8 @@ from kgpu.gram.operator import Gram
 BLOCK = 128
 # The search ends at a pivot below this fraction of the largest diagonal entry.
 LEAST_PIVOT = 1e-10
+# Or below this many units of the rounding in that entry, if the kernel values are coarse.
+ROUNDINGS = 64
 # A pivot this far below the largest that is left would spoil the factor, and waits for a later block.
 PIVOT_RATIO = 1e-4
 # Rows whose kernel values are computed at a time.
@@ -33,6 +35,8 @@ class Basis(NamedTuple):
     is_used: Array
     features: Array  # by basis vector, then by row
     factor: Array  # the Cholesky factor of the basis's own Gram matrix
+    missed: Array  # the weighted scatter that is left, if the search ended for want of pivots
+    negative: Array  # the share of the diagonal's size by which the basis overshoots it
 
 
 class _Search(NamedTuple):
@@ -49,17 +53,22 @@ class _Pivoting(NamedTuple):
     count: Array
 
 
-def select(gram: Gram, rows: Array, weight: Array, size: int) -> Basis:
-    """At most `size` of `rows`. The choice is a constant to derivatives."""
-    found = _search(constant(gram), rows, constant(weight), size)
+def select(gram: Gram, rows: Array, weight: Array, size: int, unit: Array) -> Basis:
+    """At most `size` of `rows`, given the kernel's `unit` of rounding. Derivatives hold the choice fixed."""
+    weight = constant(weight)
+    diagonal = jnp.where(weight > 0, constant(gram).diagonal(rows), 0)
+    least = jnp.maximum(LEAST_PIVOT, ROUNDINGS * unit) * jnp.abs(diagonal).max()
+    found = _search(constant(gram), rows, weight, diagonal, least, size)
     is_used = jnp.arange(len(found.rows)) < found.count
     own = gram.block(found.rows, gram.careful)
     factor = jnp.linalg.cholesky(jnp.where(is_used & is_used[:, None], own, jnp.eye(len(own))))
     features = with_derivative_of(_features, found.features, gram, rows, found.rows, is_used, factor)
-    return Basis(found.rows, is_used, features, factor)
+    missed = jnp.where(found.left.max() > least, 0, weight @ jnp.abs(found.left))
+    negative = weight @ jnp.maximum(-found.left - least, 0) / (weight @ jnp.abs(diagonal) + 1e-300)
+    return Basis(found.rows, is_used, features, factor, missed, negative)
 
 
-def _columns(gram: Gram, rows: Array, chosen: Array) -> Array:
+def kernel_columns(gram: Gram, rows: Array, chosen: Array) -> Array:
     """K[chosen][:, rows], without a copy of every row."""
     if len(rows) <= SLAB:
         return gram.block(chosen, gram.careful, rows)
@@ -70,15 +79,13 @@ def _columns(gram: Gram, rows: Array, chosen: Array) -> Array:
 
 def _features(gram: Gram, rows: Array, chosen: Array, is_used: Array, factor: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(
-        factor, _columns(gram, rows, chosen) * is_used[:, None], lower=True
+        factor, kernel_columns(gram, rows, chosen) * is_used[:, None], lower=True
     )
 
 
-def _search(gram: Gram, rows: Array, weight: Array, size: int) -> _Search:
+def _search(gram: Gram, rows: Array, weight: Array, diagonal: Array, least: Array, size: int) -> _Search:
     width = min(BLOCK, size, len(rows))
     room = (ceil_div(size, width) + 1) * width
-    diagonal = jnp.where(weight > 0, gram.diagonal(rows), 0)
-    least = LEAST_PIVOT * diagonal.max()
 
     def add_block(search: _Search) -> _Search:
         noise = jax.random.gumbel(
@@ -95,7 +102,7 @@ def _search(gram: Gram, rows: Array, weight: Array, size: int) -> _Search:
             np.int32(0),
             steps_to_cover(search.count, width),
             subtract,
-            _columns(gram, rows, take(rows, drawn)),
+            kernel_columns(gram, rows, take(rows, drawn)),
         )
         floor = jnp.maximum(least, PIVOT_RATIO * search.left.max())
         order, factor, count = _pivot(

@@ -14,6 +14,7 @@ from jax import lax
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.compile import program
 from kgpu.core.derivatives import with_tangent, without_derivative
+from kgpu.core.devices import default_device, platform_of
 from kgpu.spectral.lanczos import lanczos
 
 EPS = float(np.finfo(np.float64).eps)
@@ -27,6 +28,13 @@ LANCZOS_STEPS = 32
 FEW = 64
 # The residuals at which those, and their derivatives, are done.
 RESIDUAL, TURN_RESIDUAL = 2e-11, 1e-9
+# cuSOLVER's `eigh` refuses a matrix of more rows, however much memory the card has.
+CUSOLVER_ROWS = 25_000
+
+
+def most_eigh_rows() -> float:
+    """The size of the largest matrix that the default device can decompose."""
+    return CUSOLVER_ROWS if platform_of(default_device()) == "cuda" else np.inf
 
 
 def _first_order(value: Tree, matrix: Array) -> Tree:
@@ -41,6 +49,7 @@ class Spectrum(NamedTuple):
     values: Array
     vectors: Array
     noise: Array  # of the matrix, from before it was centred
+    is_graded: Array = np.False_  # whether even the least eigenvalues have all their digits
 
     @classmethod
     def of(cls, matrix: Array, noise: Array = 0.0) -> Self:
@@ -50,13 +59,22 @@ class Spectrum(NamedTuple):
     @classmethod
     def first(cls, count: int, matrix: Array, noise: Array) -> Self:
         """At least `count` of the largest. With fewer than all, it cannot `solve`."""
-        if len(matrix) < FEW * max(count, 8):
+        if not is_few(count, len(matrix)):
             return cls.of(matrix, noise)
         return cls(*_few(count, constant(matrix), noise))
 
     def floor(self, rows: Array) -> Array:
         """Eigenvalues below this are rounding."""
-        return jnp.maximum(rows * EPS * jnp.abs(self.values).max(), self.noise + 1e-300)
+        return jnp.maximum(~self.is_graded * rows * EPS * jnp.abs(self.values).max(), self.noise + 1e-300)
+
+    def inverse(self, shift: Array, kept: Array) -> Array:
+        """1 / (eigenvalue + shift) for those that are `kept`, and zero for the others."""
+        return jnp.where(kept, 1 / jnp.where(kept, self.values + shift, 1), 0)
+
+    def across(self, function: Array, kept: Array) -> Array:
+        """The divided differences of a function of the eigenvalues, between one that is kept and one not."""
+        gaps = _reciprocal_gaps(self.values, self.values, self.is_graded)
+        return (kept != kept[:, None]) * (function - function[:, None]) * gaps
 
     def leading(self, matrix: Array, count: int) -> tuple[Array, Array]:
         """The first eigenvalues and eigenvectors, as functions of the matrix."""
@@ -70,13 +88,20 @@ class Spectrum(NamedTuple):
 
     def solve(self, matrix: Array, shift: Array, kept: Array, right: Array) -> Array:
         """(matrix + shift)^-1 right, within the span of the eigenvectors that are `kept`."""
-        inverse = jnp.where(kept, 1 / jnp.where(kept, self.values + constant(shift), 1), 0)
+        inverse = self.inverse(constant(shift), kept)
         solution = self.vectors @ (inverse[:, None] * (self.vectors.T @ constant(right)))
         return with_tangent(solution, _follow, matrix, shift, right, self, inverse)
 
 
+def is_few(count: int, size: int) -> bool:
+    """Whether `Spectrum.first` finds so many eigenvalues without the others."""
+    return size >= FEW * max(count, 8)
+
+
 @program()
 def _eigh(matrix: Array) -> tuple[Array, Array]:
+    if len(matrix) > most_eigh_rows():  # Only a fallback gets here, and must not fail unless it is taken.
+        return jnp.full(len(matrix), jnp.nan), jnp.full_like(matrix, jnp.nan)
     values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
     return values[::-1], vectors[:, ::-1]
 
@@ -98,20 +123,20 @@ def _few(count: int, matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
     return values, vectors, jnp.maximum(noise, -len(matrix) * EPS * found.least)
 
 
-def _reciprocal_gaps(values: Array, others: Array) -> Array:
+def _reciprocal_gaps(values: Array, others: Array, is_graded: Array = False) -> Array:
     """1 / (others_j - values_i), or zero at a tie."""
     gaps = others - values[:, None]
-    is_tied = jnp.abs(gaps) <= TIED * jnp.abs(values).max()
+    is_tied = jnp.abs(gaps) <= TIED * jnp.where(is_graded, jnp.abs(others), jnp.abs(values).max())
     return jnp.where(is_tied, 0, 1 / jnp.where(is_tied, 1, gaps))
 
 
 def _turn(
     leading: tuple[Array, Array], linearise: Tree, matrix: Array, spectrum: Spectrum
 ) -> tuple[Array, Array]:
-    (values, vectors, _), count = _first_order(spectrum, matrix), len(leading[0])
+    (values, vectors, _, is_graded), count = _first_order(spectrum, matrix), len(leading[0])
     moved = linearise(lambda matrix, _: matrix) @ vectors[:, :count]
     change = vectors.T @ moved
-    turned = vectors @ (change * _reciprocal_gaps(values, values[:count]))
+    turned = vectors @ (change * _reciprocal_gaps(values, values[:count], is_graded))
     if len(values) < len(matrix):
         turned += _beyond(constant(matrix), values[:count], vectors, moved)
     return jnp.diagonal(change), turned
@@ -159,11 +184,11 @@ def _follow(
     inverse: Array,
 ) -> Array:
     """A function f of a matrix changes, between eigenvectors i and j, by (f_i - f_j) / (L_i - L_j)."""
-    values, vectors, _ = _first_order(spectrum, matrix)
+    spectrum = _first_order(spectrum, matrix)
+    vectors = spectrum.vectors
     d_matrix, d_shift, d_right = linearise(lambda *args: args[:3])
     within = inverse[:, None] * (vectors.T @ (d_right - d_matrix @ solution - d_shift * solution))
-    parts, is_kept = vectors.T @ right, inverse != 0
-    slopes = (is_kept != is_kept[:, None]) * (inverse - inverse[:, None]) * _reciprocal_gaps(values, values)
+    parts, slopes = vectors.T @ right, spectrum.across(inverse, inverse != 0)
     return vectors @ (within + (slopes * (vectors.T @ d_matrix @ vectors)) @ parts)
 
 
@@ -178,12 +203,16 @@ def extremes(matrix: Array) -> tuple[Array, Array]:
     return with_tangent(found.values[0], tangent, matrix, found.vectors[:, 0]), found.least
 
 
-def cholesky_solve(matrix: Array, shift: Array, right: Array) -> tuple[Array, Array]:
-    """(matrix + shift)^-1 right, and whether that matrix is positive definite. If not, the result is zero."""
+def cholesky_solve(matrix: Array, shift: Array, right: Array) -> tuple[Array, Array, Array]:
+    """(matrix + shift)^-1 right; whether that matrix is definite (if not, the result is zero); its factor."""
     factor = lax.linalg.cholesky(constant(matrix + shift * jnp.eye(len(matrix))), symmetrize_input=False)
     works = jnp.isfinite(factor[-1, -1])
 
     def solve(_: object, right: Array) -> Array:
         return jnp.where(works, jax.scipy.linalg.cho_solve((factor, True), right), 0)
 
-    return lax.custom_linear_solve(lambda x: matrix @ x + shift * x, right, solve, symmetric=True), works
+    return (
+        lax.custom_linear_solve(lambda x: matrix @ x + shift * x, right, solve, symmetric=True),
+        works,
+        factor,
+    )
