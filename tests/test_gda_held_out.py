@@ -122,3 +122,14 @@ def test_the_temperature_follows_the_weights_and_the_rows(basis):
         return (model.decision_function(NEW) ** 2).mean()
 
     assert_gradient(loss, (0.3, 1e-2, X, np.linspace(0.5, 2, 60)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, kgpu.Linear()], ids=type)
+def test_the_temperature_at_a_weight_of_zero(kernel):
+    way = 1.0 * (np.arange(60) == 3)
+
+    def loss(weight):
+        return (kgpu.GDA(kernel, ridge=0.01).fit(X, Y, sample_weight=weight).predict_proba(NEW) ** 2).sum()
+
+    expected = (loss(1 - way + 1e-6 * way) - loss(1 - way)) / 1e-6
+    assert_close(jax.grad(loss)(1 - way)[3], expected, rtol=1e-3)

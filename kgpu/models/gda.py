@@ -134,7 +134,7 @@ def _answer(learner: GDA, classes: int, space: Space, spectrum: Spectrum | None,
     contrasts = (jnp.eye(classes) - jnp.outer(normal, normal) / normal[0])[:, 1:]
     contrasts *= (present * lax.rsqrt(jnp.where(present, totals, 1)))[:, None]
     Y = space.root[:, None] * (member @ contrasts)
-    held_out = HeldOut.of(rows.twins, member, space.weight)
+    held_out = HeldOut.of(rows.twins, member, weight)
     if spectrum is None:
         fit = by_cholesky(learner.ridge, space, Y, held_out)
     else:
@@ -157,12 +157,14 @@ def _answer(learner: GDA, classes: int, space: Space, spectrum: Spectrum | None,
     levels = jnp.log(jnp.where(present, prior, 1)) - ((between @ contrasts.T) * slopes).sum(axis=0) / 2
 
     scores = (member @ contrasts - held_out_errors(space, held_out, fit.smoothed)) @ slopes + levels
-    observed = member, present, held_out.weight / held_out.weight.sum()
+    observed = member, present, weight / totals.sum()
     factor = inverse_temperature(scores, *observed, held_out.count)
-    own, best = (log_loss(constant(t * scores), *constant(observed)) for t in (1, factor))
-    is_classical = (fit.ridge == 0) & (CLASSICAL_ROWS * fit.rank <= held_out.count)
-    stands = is_classical & ((factor >= 1) | (own <= CLASSICAL_FACTOR * best + CLASSICAL_LOSS))
-    factor = jnp.where(stands | ~exists.any(), 1, factor)
+    stands = ~exists.any()
+    if learner.ridge is not None:
+        own, best = (log_loss(constant(t * scores), *constant(observed)) for t in (1, factor))
+        is_classical = (fit.ridge == 0) & (CLASSICAL_ROWS * fit.rank <= held_out.count)
+        stands |= is_classical & ((factor >= 1) | (own <= CLASSICAL_FACTOR * best + CLASSICAL_LOSS))
+    factor = jnp.where(stands, 1, factor)
     rule, inertia = Rule(axes, factor * slopes, factor * levels, present), jnp.clip(inertia * exists, 0, 1)
     rank = None if spectrum is None else fit.rank
     return Answer(solution, 0.0, inertia.sum(), fit.error, (rule, inertia, fit.ridge, rank))

@@ -264,7 +264,7 @@ def _finish(
     )
     xp = namespace(coef)
     if learner.basis is None:
-        coef = xp.where((rows.weight > 0)[:, None] | weight_moves, coef, 0)
+        coef = xp.where(is_finite & ((rows.weight > 0)[:, None] | weight_moves), coef, 0)
     is_solved = xp.isfinite(coef.sum()) & ~xp.isnan(answer.error)
     if is_compact and is_finite and not is_solved and len(shared.space.matrix) > most_eigh_rows():
         raise _refusal(learner, int(np.count_nonzero(rows.weight)), _beyond_eigh())

@@ -40,8 +40,7 @@ class Primal(Explicit):
     is_diagonal: ClassVar[bool] = True
 
     def spectrum(self, count: int | None = None) -> Spectrum:
-        values = constant(jnp.diagonal(self.matrix))
-        return Spectrum(values, jnp.eye(len(values)), np.float64(0), is_graded=np.True_)
+        return Spectrum(*_diagonal_eigh(constant(self.matrix)), np.float64(0), is_graded=np.True_)
 
     def normals(self, solution: Array) -> Array:
         return (self.axes @ solution).T
@@ -53,6 +52,11 @@ class Primal(Explicit):
         matrix = self.matrix + jnp.diag(~self.is_real)
         dual += self.on_rows(cholesky_solve(matrix, 0.0, solution - self.lift(dual))[0])
         return rows, self.root[:, None] * dual, -self.mean @ solution
+
+
+@program()
+def _diagonal_eigh(matrix: Array) -> tuple[Array, Array]:
+    return jnp.diagonal(matrix), jnp.eye(len(matrix))
 
 
 @program(static_argnums=(0, 1))

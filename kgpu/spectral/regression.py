@@ -85,10 +85,9 @@ def by_cholesky(ridge: Array, space: Space, Y: Array, held_out: HeldOut) -> Regr
 
 
 def held_out_errors(space: Space, held_out: HeldOut, smoothed: Smoothed) -> Array:
-    """Each row's residual, unweighted, in a fit that does not have it."""
-    counts = held_out.weight > 0
-    leverage = counts * smoothed.leverage + held_out.weight / held_out.weight.sum()
-    return held_out.errors(smoothed.residual * (counts / jnp.where(counts, space.root, 1))[:, None], leverage)
+    """Each row's residual, unweighted, in a fit that does not have it. With no weight, it may be noise."""
+    leverage = smoothed.leverage + held_out.weight / held_out.weight.sum()
+    return held_out.errors(smoothed.residual / space.root[:, None], leverage)
 
 
 def _leave_one_out(

@@ -10,11 +10,9 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.core.pytree import pytree
-from kgpu.kernels.base import root_of_weights
 from kgpu.spectral.spectrum import Spectrum
 
 # A fit is imprecise if rounding may reach this share of an eigenvalue that matters.
@@ -52,11 +50,6 @@ class Space(abc.ABC):
     is_dual: ClassVar[bool]
     # Whether its spectrum is known without a decomposition.
     is_diagonal: ClassVar[bool] = False
-
-    @property
-    def weight(self) -> Array:
-        """Each row's. Zero has a tiny root for the sake of derivatives, but is still zero here."""
-        return jnp.where(self.root > 2 * root_of_weights(np.float64(0)), self.root**2, 0)
 
     def spectrum(self, count: int | None = None) -> Spectrum:
         """At least `count` of the largest eigenvalues; by default all."""

@@ -43,8 +43,8 @@ class HeldOut(NamedTuple):
 
     twins: Array
     weight: Array
-    total: Array  # at the row's point
     amount: Array
+    share: Array  # of the weight at that point
 
     @classmethod
     def of(cls, twins: Array, member: Array, weight: Array) -> Self:
@@ -54,14 +54,14 @@ class HeldOut(NamedTuple):
         amount = jnp.minimum(total, jnp.maximum(MOST_COPIES, MOST_SHARE * weight.sum()))
         # Twins with different labels are separate observations, so only the weight of one is held out.
         amount = jnp.where(counts.sum(axis=1)[twins] > 1, jnp.where(counts, by_class, jnp.inf).min(), amount)
-        return cls(twins, weight, *(jnp.where(total > 0, part, 1) for part in (total, amount)))
+        return cls(twins, weight, amount, amount / jnp.where(total > 0, total, 1))
 
     @property
     def count(self) -> Array:
-        """How many observations the rows amount to."""
-        return (self.weight / self.amount).sum()
+        """How many observations the rows amount to: Kish's effective sample size."""
+        return self.weight.sum() / (self.weight / self.weight.sum() @ self.amount)
 
     def errors(self, residual: Array, leverage: Array) -> Array:
         """Each row's residual in a fit without it, from those and the leverages in the fit with all."""
         pooled = jax.ops.segment_sum(leverage, self.twins, len(self.twins))[self.twins]
-        return residual / jnp.maximum(1 - pooled * self.amount / self.total, LEAST_SPARE)[:, None]
+        return residual / jnp.maximum(1 - pooled * self.share, LEAST_SPARE)[:, None]
