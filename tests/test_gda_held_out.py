@@ -133,3 +133,12 @@ def test_the_temperature_at_a_weight_of_zero(kernel):
 
     expected = (loss(1 - way + 1e-6 * way) - loss(1 - way)) / 1e-6
     assert_close(jax.grad(loss)(1 - way)[3], expected, rtol=1e-3)
+
+
+def test_rounding_does_not_choose_among_ridges_that_all_interpolate():
+    rows, y = blobs(60, 40, classes=3, spread=0.05)
+    ridges = {
+        float(kgpu.GDA(kgpu.RBF(1.0)).fit(np.roll(rows, by, 0), np.roll(y, by)).ridge) for by in range(6)
+    }
+    assert len(ridges) == 1
+    assert ridges.pop() > 1e-9

@@ -40,7 +40,8 @@ class Primal(Explicit):
     is_diagonal: ClassVar[bool] = True
 
     def spectrum(self, count: int | None = None) -> Spectrum:
-        return Spectrum(*_diagonal_eigh(constant(self.matrix)), np.float64(0), is_graded=np.True_)
+        values, vectors = _diagonal_eigh(constant(self.matrix))
+        return Spectrum(values, vectors, np.float64(0), is_graded=np.True_)
 
     def normals(self, solution: Array) -> Array:
         return (self.axes @ solution).T

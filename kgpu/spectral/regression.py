@@ -19,6 +19,8 @@ from kgpu.spectral.twins import HeldOut
 RIDGES = 10.0 ** np.arange(-12, 0.25, 0.5)
 # Where small eigenvalues have all their digits, it goes on down to this share of the least.
 GRADED_RIDGES, GRADED_REACH = 10.0 ** np.arange(-37, 0.25, 0.5), 1e-4
+# Losses this close, relatively, tie, and the larger ridge wins. Else rounding would choose among small ones.
+TIED_LOSS = 1e-5
 # A fit that interpolates has residuals of 0 / 0, so rows are held out at this share of the least eigenvalue.
 HELD_OUT_RIDGE = 1e-3
 # An eigenvector that one row holds above the cutoff would go with it. This share of the cutoff does as much.
@@ -107,4 +109,5 @@ def _leave_one_out(
     )
     losses = lax.map(loss, ridges, batch_size=batch)
     is_offered = (ridges >= RIDGES[0]) | (ridges * top >= GRADED_REACH * least)
-    return ridges[jnp.where(is_offered & ~jnp.isnan(losses), losses, jnp.inf).argmin()]
+    losses = jnp.where(is_offered & ~jnp.isnan(losses), losses, jnp.inf)
+    return jnp.where(losses <= (1 + TIED_LOSS) * losses.min(), ridges, 0).max()
