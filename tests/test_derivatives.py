@@ -266,3 +266,18 @@ def test_a_default_gamma_follows_the_data():
         return (kgpu.SVC(kernel, solver=kgpu.SMO(tol)).fit(rows, y).decision_function(X) ** 2).sum()
 
     assert_gradient(loss, (X, np.eye(4) + 0.1), reference=lambda arguments: loss(arguments, 1e-11))
+
+
+def unit_length(weights, rows):
+    features = rows @ weights
+    return features / jnp.linalg.norm(features, axis=1, keepdims=True)
+
+
+def test_a_warp_need_not_be_defined_at_zero():
+    X, y = blobs(120)
+
+    def loss(weights, tol=1e-3):
+        kernel = kgpu.Warped(kgpu.RBF(), unit_length, weights)
+        return (kgpu.SVC(kernel, solver=kgpu.SMO(tol)).fit(X, y).decision_function(X) ** 2).sum()
+
+    assert_gradient(loss, np.eye(4) + 0.1, reference=lambda weights: loss(weights, 1e-11))

@@ -23,7 +23,11 @@ def test_a_bad_value_gives_nan_gradients(name):
     def loss(C, gamma, training, new):
         return decisions_of(LEARNERS[name](C, kgpu.RBF(gamma)).fit(training, y), new).sum()
 
-    slopes = jax.jit(jax.grad(loss, (0, 1)))
+    gradient = jax.jit(jax.grad(loss, (0, 1, 3)))
+
+    def slopes(*arguments):
+        return [part.sum() for part in gradient(*arguments)]
+
     assert np.isfinite(slopes(1.0, 0.5, X, X)).all()
     for bad in np.nan, np.inf:
         spoilt = np.where(X.max() == X, bad, X)

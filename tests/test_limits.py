@@ -12,7 +12,7 @@ from kgpu.core import compile as compiling
 
 
 def test_exact_gda_on_many_rows_is_refused():
-    with pytest.raises(ValueError, match=r"GDA on 2,000,000 rows needs about [\d,]+ GB.*pass basis="):
+    with pytest.raises(ValueError, match=r"GDA on 2,000,000 rows needs about [\d,.]+ GB.*pass basis="):
         kgpu.GDA().fit(np.arange(2e6)[:, None], np.arange(2_000_000) % 2)
 
 

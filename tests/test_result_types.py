@@ -34,6 +34,13 @@ def test_an_offset_in_y_only_shifts_the_predictions(learner):
     assert jax.jit(lambda rows: model.score(rows, TIMES))(X) == pytest.approx(expected, abs=1e-5)
 
 
+def test_predictions_that_float32_would_flatten_are_refused_under_jit():
+    with pytest.raises(ValueError, match="too far from zero for float32"):
+        jax.jit(kgpu.SVR(C=100.0).fit(X, TIMES).predict)(X)
+    years = kgpu.SVR(C=1e8).fit(X, EPOCH + 1e7 * X[:, 0])
+    assert_close(jax.jit(years.predict)(X), years.predict(X), rtol=1e-6)
+
+
 def test_svr_on_timestamps_matches_libsvm():
     expected = sklearn.svm.SVR(C=100).fit(X, TIMES - EPOCH).predict(X)
     assert_close(kgpu.SVR(C=100.0).fit(X, TIMES).predict(X) - EPOCH, expected, atol=1e-2)
@@ -114,6 +121,17 @@ def test_rows_that_jax_has_rounded_too_far_are_refused(learner):
             call(rows)
     assert (jax.jit(lambda model, rows: model.predict_index(rows))(model, rows) == -1).all()
     assert (jax.jit(lambda model: model.predict(rows))(model) == model.predict(rows)).all()
+
+
+@pytest.mark.parametrize(
+    "learner", [kgpu.KernelRidge(), kgpu.Scaled(kgpu.KernelRidge())], ids=["plain", "scaled"]
+)
+def test_each_member_of_a_stack_knows_its_own_offset(learner):
+    rows = X + np.array([0, 1e3, EPOCH])[:, None, None]
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(learner.fit(each, y) for each in rows))
+    found = jax.vmap(lambda model, rows: model.predict(rows))(stack, rows)
+    assert_close(found[1], found[0], atol=1e-2)
+    assert np.isnan(found[2]).all()
 
 
 def test_a_kernel_refuses_rows_that_jax_has_rounded_too_far():

@@ -59,6 +59,8 @@ def test_sparse_rows_with_a_large_column():
     model = kgpu.KernelRidge(LINEAR).fit(sparse.csr_array(X), y)
     assert sparse.issparse(model.support_vectors)
     assert_close(model.coef, ridge_normal(X, y), rtol=1e-8, atol=1e-13)
+    X[:, 0] *= 1e5
+    assert kgpu.KernelRidge(LINEAR).fit(sparse.csr_array(X), y).score(sparse.csr_array(X), y) > 0.98
 
 
 @pytest.mark.parametrize("basis", [None, 50])

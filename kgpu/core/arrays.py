@@ -85,6 +85,9 @@ def namespace(*trees: Tree) -> ModuleType:
 def constant(tree: Tree) -> Tree:
     """`tree`, hidden from differentiation. Under `grad` alone, that leaves NumPy arrays."""
 
+    if not is_transforming():
+        return tree
+
     def stop(leaf: Any) -> Any:
         if not isinstance(leaf, jax.core.Tracer):
             return leaf
@@ -131,6 +134,16 @@ def pad_rows(array: Array, *sizes: int) -> Array:
     padded = paged_zeros(shape, array.dtype)
     padded[tuple(map(slice, array.shape))] = array
     return padded
+
+
+def pad_with_last(rows: Tree, size: int) -> Tree:
+    """`rows`, with the last repeated to make `size`. On zeros, a user's function may have NaN derivatives."""
+    return jax.tree.map(
+        lambda leaf: (jnp if isinstance(leaf, jax.Array) else np).pad(
+            leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1), mode="edge"
+        ),
+        rows,
+    )
 
 
 def scatter_rows(size: int, index: Array, values: Array) -> Array:

@@ -16,7 +16,7 @@ from kgpu.core.scope import at_once
 from kgpu.core.sparse import Sparse, carried
 
 # A column beyond `FLOAT32_WHOLE` that spans fewer steps of float32 than this has lost what it held.
-LEAST_LEVELS = 64
+LEAST_LEVELS = 8
 
 
 class Checks:
@@ -37,7 +37,7 @@ class Checks:
         """Require that every entry of `condition` holds."""
         if is_traced(condition):
             self.passed = condition.all() & self.passed
-        elif not np.all(condition):
+        elif not np.asarray(condition).all():
             raise ValueError(message)
 
     def or_nan(self, result: Array) -> Array:
@@ -118,9 +118,9 @@ class Checks:
         if is_rounded(given):
             values = constant(values)
             with _for(values):
-                is_fine = (_compiled_is_resolved if isinstance(values, jax.Array) else _is_resolved)(values)
+                is_fine = (_compiled_is_resolved if isinstance(values, jax.Array) else is_resolved)(values)
             self.require(
-                is_fine if is_traced(is_fine) else np.asarray(is_fine),
+                is_fine,
                 f"{name} has a column too far from zero for float32 to tell its values apart: pass {name} as "
                 "a NumPy array (under jit, close over it), subtract its offset, or turn on jax_enable_x64",
             )
@@ -177,14 +177,15 @@ def is_rounded(value: Any) -> bool:
     )
 
 
-def _is_resolved(values: Array) -> Array:
+def is_resolved(values: Array) -> Array:
+    """Whether float32 can tell apart the values of each column that is far from zero."""
     least, most = values.min(axis=0), values.max(axis=0)
     size = abs(most)
     is_blurred = most / 2 - least / 2 < size * (LEAST_LEVELS * np.finfo(np.float32).eps / 2)
     return ~(is_blurred & (size >= FLOAT32_WHOLE)).any()
 
 
-_compiled_is_resolved = jax.jit(_is_resolved)
+_compiled_is_resolved = jax.jit(is_resolved)
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

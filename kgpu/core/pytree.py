@@ -24,13 +24,15 @@ def pytree[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields are pytree children, unless declared `static()`.
 
     A string is always static, so that a field such as `class_weight` can hold numbers or a choice.
-    So are the properties that the class lists as `remembered`: facts about its known values.
+    So are the properties that the class lists as `remembered`: facts about its known values. Those that it
+    lists as `derived` travel as children, so that records which differ in them can be stacked.
     """
     record: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     if record.__repr__ is object.__repr__:
         record.__repr__ = _describe
     fields = [(field.name, field.metadata.get("static", False)) for field in dataclasses.fields(record)]
     fields += [(name, True) for name in getattr(cls, "remembered", ())]
+    fields += [(name, False) for name in getattr(cls, "derived", ())]
 
     def flatten(self: T) -> tuple[list[Any], Any]:
         names, children, fixed = [], [], []

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from kgpu.core.arrays import Array, Tree, constant, namespace, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, pad_with_last, size_class
 from kgpu.core.compile import program
 from kgpu.core.devices import choices
 from kgpu.core.loops import take
@@ -73,8 +73,10 @@ class Entries:
             rows = _row_numbers(size, count)
         elif lattice and lattice.is_exact:
             rows = None
-        else:  # Padding would move rows between devices.
-            rows = jax.device_put(kernel.warp(X), by_rows(mesh)) if mesh else kernel.warp(pad_rows(X, size))
+        elif mesh:  # Padding would move rows between devices.
+            rows = jax.device_put(kernel.warp(X), by_rows(mesh))
+        else:
+            rows = kernel.warp((pad_with_last if is_traced(X) else pad_rows)(X, size))
         if rows is None:
             ladder = (Precision.NARROW, Precision.WIDE)[not float32 :]
         elif (

@@ -186,8 +186,8 @@ class Kernel(abc.ABC):
         """
         checks = Checks()
         kernel, columns = self._admit(*(("X", X) if Z is None else ("Z", Z)), checks)
-        if Z is not None and is_rounded(X) and resolution.has_offset(columns):
-            X = resolution.if_resolved(X, kernel, columns)
+        if Z is not None and is_rounded(X):
+            X = resolution.if_resolved(X, resolution.bears_rounding(kernel, columns))
         rows = columns if Z is None else checks.matrix("X", X, isinstance(columns, Sparse), empty=True)
         if rows.shape[1] != columns.shape[1]:
             raise ValueError(f"X has {rows.shape[1]} features, but Z has {columns.shape[1]}")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_rows, size_class
+from kgpu.core.arrays import Array, Tree, constant, is_traced, namespace, pad_with_last, size_class
 from kgpu.core.checks import Checks
 from kgpu.core.placement import is_resident, to_host
 from kgpu.core.pytree import pytree, replace, static
@@ -68,7 +68,7 @@ class Warped(Wrapper):
         return replace(self, params=owned, kernel=resolve_part(self.kernel, sample._replace(X=features)))
 
     def _features(self, params: Tree, X: Array) -> Array:
-        padded = carried(X if is_resident(X) else pad_rows(X, size_class(len(X))))
+        padded = carried(X if is_resident(X) else pad_with_last(X, size_class(len(X))))
         features = in_float64(_apply, self.fn, params, padded)
         return (features if is_traced(features) else to_host(features))[: len(X)]
 

@@ -8,7 +8,6 @@ import numpy as np
 from kgpu.core.arrays import Array, constant, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.placement import fetch
-from kgpu.core.precision import Double
 from kgpu.core.seal import in_float64
 from kgpu.kernels import base
 
@@ -18,36 +17,51 @@ HARMLESS = 1e-4
 MOST_MOVED, NEGLIGIBLE = 1e-2, 1e-12
 
 
-def has_offset(points: Any) -> bool:
-    """Whether known points have a feature so far from zero that float32 would blur its differences."""
-    if not getattr(points, "is_known", False) or points.value.dtype != np.float64 or 0 in points.shape:
-        return False
-    sample = fetch(points.value, base.anchor_index(points.shape[0]))
-    with np.errstate(all="ignore"):
-        error, span = np.abs(sample - _rounded(sample)).max(axis=0), np.ptp(sample, axis=0)
-        return bool((error > HARMLESS * np.where(span > 0, span, span.max())).any())
-
-
-def if_resolved(X: Array, kernel: "base.Kernel", points: Double, scaling: Any = None) -> Array:
-    """X, unless rounding such rows moves their kernel values. That is an error, or NaN where it is traced.
-
-    With a `scaling`, the points are in its units.
-    """
+def if_resolved(X: Array, is_resolved: Array) -> Array:
+    """X, if float32 is fine enough for it. If not, that is an error, or NaN where the verdict is traced."""
     checks = Checks()
     checks.require(
-        in_float64(_bears_rounding, *constant((kernel, points, scaling))),
+        is_resolved,
         "JAX has rounded X to float32, which is too coarse for features so far from zero: pass X as a NumPy "
         "array (under jit, close over it), subtract its offset before the fit, or turn on jax_enable_x64",
     )
     return checks.or_nan(X)
 
 
-def _bears_rounding(kernel: "base.Kernel", points: Array, scaling: Any) -> Array:
-    sample = fetch(points, base.anchor_index(len(points)))
-    rounded = _rounded(sample) if scaling is None else scaling.of(_rounded(scaling.undo(sample)))
-    xp = namespace(sample)
-    exact, moved = (xp.asarray(base.gram_matrix(kernel, rows, sample)) for rows in (sample, rounded))
-    return abs(moved - exact).max() <= MOST_MOVED * xp.ptp(exact) + NEGLIGIBLE * abs(exact).max()
+def bears_rounding(kernel: Any, points: Any) -> np.bool_:
+    """Whether rounding rows like these leaves their kernel values alone. Only known points can say no."""
+    if not getattr(points, "is_known", False) or points.value.dtype != np.float64 or 0 in points.shape:
+        return np.True_
+    sample = sample_of(points.value)
+    if (share := _share_moved(sample, _rounded(sample))) <= HARMLESS:
+        return np.True_
+    if is_traced(kernel := constant(kernel)):
+        return np.bool_(share <= MOST_MOVED)
+    return np.bool_(in_float64(_keeps_kernel_values, kernel, sample))
+
+
+def scaling_bears_rounding(points: Array, scaling: Any) -> Array:
+    """The same for points that were scaled, so that every feature counts. Call this inside `in_float64`."""
+    sample = sample_of(points)
+    return _share_moved(sample, scaling.of(_rounded(scaling.undo(sample)))) <= MOST_MOVED
+
+
+def sample_of(points: Array) -> Array:
+    return fetch(points, base.anchor_index(len(points)))
+
+
+def _share_moved(rows: Array, rounded: Array) -> Array:
+    """The most that a feature has moved, over its range. A constant one goes by the widest range."""
+    xp = namespace(rows)
+    with np.errstate(all="ignore"):
+        error, span = abs(rounded - rows).max(axis=0), xp.ptp(rows, axis=0)
+        return (error / xp.where(span > 0, span, xp.where(span.any(), span.max(), 1))).max()
+
+
+def _keeps_kernel_values(kernel: Any, sample: np.ndarray) -> Array:
+    exact, moved = (np.asarray(base.gram_matrix(kernel, rows, sample)) for rows in (sample, _rounded(sample)))
+    with np.errstate(all="ignore"):
+        return abs(moved - exact).max() <= MOST_MOVED * np.ptp(exact) + NEGLIGIBLE * abs(exact).max()
 
 
 def _rounded(rows: Array) -> Array:

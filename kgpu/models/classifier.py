@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced, namespace
+from kgpu.core.arrays import Array, constant, is_traced, namespace
 from kgpu.core.checks import Checks
 from kgpu.core.labels import Labels, as_vector, index_of_decisions
 from kgpu.core.results import Result, on_host
@@ -46,5 +46,6 @@ class Classifier(abc.ABC):
 def without_absent(scores: Array, present: Array) -> Array:
     """Class scores, lowered so that a class without weight never wins."""
     xp = namespace(scores)
-    least = scores.min(axis=1, keepdims=True)
+    # The derivative of an extreme divides by how many entries equal it: none, if XLA rounds them anew.
+    least = constant(scores).min(axis=1, keepdims=True)
     return xp.where(present, scores, least - 1 - 1e-6 * xp.abs(least))

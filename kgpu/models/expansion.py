@@ -15,6 +15,7 @@ from kgpu.core.arrays import (
     constant,
     is_traced,
     pad_rows,
+    pad_with_last,
 )
 from kgpu.core.derivatives import with_derivative_of
 from kgpu.core.devices import choices, default_device
@@ -34,7 +35,7 @@ from kgpu.gram.precision import (
     only,
 )
 from kgpu.kernels.base import Kernel
-from kgpu.kernels.resolution import has_offset
+from kgpu.kernels.resolution import bears_rounding
 from kgpu.models.sums import Slab, anchors_of, kernel_sums, lay_out, smooth_sums, tile_width
 
 # The most points in one call, and the most entries that a call's points or new rows may have.
@@ -74,16 +75,18 @@ class Expansion:
     groups: int = static()
     is_small: bool = static()
 
-    remembered = ("lost", "has_offset")
+    remembered, derived = ("lost",), ("bears_rounding",)
 
     @property
-    def has_offset(self) -> bool:
-        """Whether new rows may need more digits than the caller's float type has."""
-        return vars(self).get("has_offset") or (default_float() == np.float32 and self._has_offset)
+    def bears_rounding(self) -> Array:
+        """Whether the caller's float type is fine enough for new rows."""
+        if "bears_rounding" in vars(self):
+            return vars(self)["bears_rounding"]
+        return self._bears_float32 if default_float() == np.float32 else np.True_
 
     @functools.cached_property
-    def _has_offset(self) -> bool:
-        return has_offset(self.points)
+    def _bears_float32(self) -> np.bool_:
+        return bears_rounding(self.kernel, self.points)
 
     @property
     def lost(self) -> tuple[str, ...]:
@@ -273,14 +276,14 @@ def map_rows(X: Array, width: int, function: Any, *args: Tree) -> Array:
     """`function(rows, *args)` on tiles of X, for a function that holds `width` numbers per row."""
     if not len(X):
         return function(pad_rows(X, 1), *args)[:0]
-    height = min(len(X), max(1, SLAB_ENTRIES // 8 // max(width, X.shape[1])))
+    height = min(len(X), max(1, SLAB_ENTRIES // 8 // max(width, entries(X).shape[1])))
     return _in_tiles(lambda rows: function(rows, *args), X, height)
 
 
 def _in_tiles(function: Any, X: Array, height: int) -> Array:
     if not is_traced(X):
         return np.concatenate([function(X[start : start + height]) for start in range(0, len(X), height)])
-    padded = pad_rows(X, ceil_div(len(X), height) * height)
+    padded = pad_with_last(X, ceil_div(len(X), height) * height)
     results = lax.map(
         jax.checkpoint(function), jax.tree.map(lambda leaf: leaf.reshape(-1, height, *leaf.shape[1:]), padded)
     )

@@ -224,7 +224,7 @@ def _project(values: Array, rule: Rule) -> Array:
 
 def _log_probabilities(values: Array, rule: Rule) -> Array:
     xp, scores = namespace(values), without_absent(values @ rule.slopes + rule.levels, rule.present)
-    scores = scores - scores.max(axis=1, keepdims=True)
+    scores = scores - constant(scores).max(axis=1, keepdims=True)
     return scores - xp.log((rule.present * xp.exp(scores)).sum(axis=1, keepdims=True))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from kgpu.core.arrays import Array, count_values
@@ -9,7 +10,7 @@ from kgpu.core.checks import Checks, column_names
 from kgpu.core.fork import refuse_if_forked
 from kgpu.core.labels import Labels, encode
 from kgpu.core.precision import Double
-from kgpu.core.pytree import pytree, static
+from kgpu.core.pytree import pytree, snapshot, static
 from kgpu.kernels.base import Kernel, Sample
 from kgpu.kernels.precomputed import resolve_for_fit
 
@@ -36,11 +37,12 @@ class Data(NamedTuple):
 
     def weigh(self, kernel: Any, sample_weight: Any, checks: Checks) -> "Weighed":
         weight = checks.weights(sample_weight, self.X.shape[0])
+        kernel = resolve_for_fit(kernel, Sample(self.X.value, weight, checks, is_training=True))
         return Weighed(
             self.X,
             self.target,
             weight,
-            resolve_for_fit(kernel, Sample(self.X.value, weight, checks, is_training=True)),
+            jax.tree.map(snapshot, kernel),
             self.labels,
             self.columns,
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from kgpu.core.arrays import Array, Tree, constant, copied, is_traced, namespace, read_only
 from kgpu.core.checks import Checks, check_columns, is_rounded
+from kgpu.core.derivatives import is_only_batched, with_scaled_tangents
 from kgpu.core.placement import by_share
 from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, snapshot, static
@@ -98,15 +99,21 @@ class Model:
 
     def _resolved(self, X: Any) -> Any:
         """X, unless JAX has rounded away digits that the kernel would see."""
-        expansion = self.expansion
-        is_in_doubt = is_rounded(X) and expansion.has_offset
-        return if_resolved(X, expansion.kernel, expansion.points) if is_in_doubt else X
+        return if_resolved(X, self.expansion.bears_rounding) if is_rounded(X) else X
+
+    @property
+    def _failure(self) -> Array:
+        """A factor that is NaN if the fit gave no model."""
+        xp = namespace(self.info.code)
+        return xp.where(xp.asarray(self.info.code) < int(Status.OVERFLOW), 1.0, np.nan)
 
     def _evaluate_checked(self, matrix: Double, summarise: Callable[..., Array], args: Tree) -> Array:
-        scheme, is_sparse = self.scheme, isinstance(matrix, Sparse)
+        scheme = self.scheme
         ending, expansion = _Ending(scheme, summarise, self.offsets, args), self.expansion
         width = scheme.groups * expansion.coef.shape[1]
-        if self.normals is not None and not is_sparse:
+        if is_traced(matrix) and not is_only_batched(matrix):  # A failed fit has no points to carry a NaN.
+            matrix = with_scaled_tangents(matrix, self._failure)
+        if self.normals is not None:
             result = in_float64(map_rows, matrix, width, _from_normals, self.normals, ending, rowwise=True)
         elif isinstance(expansion.kernel, Precomputed):
             terms = self.support, expansion.coef, expansion.group
@@ -223,10 +230,6 @@ def unchanged(values: Array) -> Array:
     return values
 
 
-def first_column(values: Array) -> Array:
-    return values[:, 0]
-
-
 class _Ending(NamedTuple):
     """From each function's kernel sum to the result."""
 
@@ -249,7 +252,9 @@ def _from_sums(sums: Array, ending: _Ending) -> Array:
 
 
 def _from_normals(rows: Array, normals: Array, ending: _Ending) -> Array:
-    return ending(rows @ normals.T)
+    if isinstance(rows, Sparse) and is_traced(rows, normals):
+        return ending(jax.lax.map(lambda normal: (rows * normal).values.sum(axis=1), normals).T)
+    return ending((rows.to_scipy() if isinstance(rows, Sparse) else rows) @ normals.T)
 
 
 def _from_gram(rows: Array, support: Array, coef: Array, group: Array, ending: _Ending) -> Array:

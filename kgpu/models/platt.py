@@ -116,8 +116,8 @@ def log_probabilities(odds: Array, scheme: Scheme, present: Array) -> Array:
         scores = xp.log(xp.maximum(_couple(xp.exp(-xp.logaddexp(0, -odds)), scheme, present), 1e-300))
     else:
         scores = -xp.logaddexp(0, -odds)
-    scores = xp.where(present, scores, scores.min(axis=1, keepdims=True) - ABSENT_DROP)
-    scores = scores - scores.max(axis=1, keepdims=True)
+    scores = xp.where(present, scores, constant(scores).min(axis=1, keepdims=True) - ABSENT_DROP)
+    scores = scores - constant(scores).max(axis=1, keepdims=True)
     return scores - xp.log(xp.exp(scores).sum(axis=1, keepdims=True))
 
 

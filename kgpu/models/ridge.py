@@ -9,11 +9,10 @@ from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.checks import Checks, check_choice
 from kgpu.core.compile import program
 from kgpu.core.pytree import pytree, replace, static
-from kgpu.core.results import Result
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.radial import RBF
 from kgpu.models.inputs import Weighed
-from kgpu.models.model import DualModel, first_column, unchanged
+from kgpu.models.model import DualModel
 from kgpu.models.regressor import Regressor
 from kgpu.models.spectral import Answer, Rows, SpectralLearner
 from kgpu.spectral.indefinite import Projected
@@ -115,9 +114,6 @@ class RidgeModel(DualModel, Regressor):
     """What `KernelRidge.fit` returns. `info.objective` is the minimum."""
 
     is_vector: bool = static()
-
-    def predict(self, X: Any) -> Result:
-        return self._evaluate(X, first_column if self.is_vector else unchanged)
 
     @property
     def _is_single_function(self) -> bool:

@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from kgpu.core.arrays import Array, is_traced
+from kgpu.core.arrays import Array, constant, is_traced
 from kgpu.core.checks import Checks, check_choice, check_columns, column_names, is_rounded
 from kgpu.core.placement import home
-from kgpu.core.precision import Double, default_float
+from kgpu.core.precision import Double
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.core.results import Result, as_result, is_from_jax
 from kgpu.core.seal import in_float64
 from kgpu.core.sparse import carried
 from kgpu.kernels.base import Kernel
 from kgpu.kernels.precomputed import Precomputed
-from kgpu.kernels.resolution import HARMLESS, if_resolved
+from kgpu.kernels.resolution import if_resolved, scaling_bears_rounding
 from kgpu.models.learner import Fitted, Request, Wrapping, by_weight
 
 # The methods of a model whose first argument is X.
@@ -39,16 +39,6 @@ class Scaling:
     origin: Double
     unit: Double
     start: Double
-
-    remembered = ("has_offset",)
-
-    @property
-    def has_offset(self) -> bool:
-        """Whether new rows may need more digits than the caller's float type has."""
-        if default_float() == np.float32 and getattr(self.origin, "is_known", False):
-            error = np.finfo(np.float32).eps * abs(self.origin.value)
-            return bool((error > HARMLESS * self.unit.value).any())
-        return vars(self).get("has_offset", False)
 
     def apply(self, X: Double) -> Double:
         return in_float64(_apply, X, self, rowwise=True)
@@ -157,17 +147,19 @@ class ScaledModel:
 
     def _scale(self, X: Any) -> Double:
         self.model.require_single()
-        rows = X
-        if is_rounded(X) and self.scaling.has_offset:
-            core = self.model
-            while hasattr(core, "model"):
-                core = core.model
-            rows = if_resolved(X, core.kernel, core.expansion.points, self.scaling)
+        rows = if_resolved(X, self._bears_rounding()) if is_rounded(X) else X
         matrix = Checks().matrix("X", rows, empty=True)
         check_columns(X, matrix.shape[1], self.columns, self.scaling.origin.shape[0])
         scaled = self.scaling.apply(matrix)
         scaled.is_from_jax = is_from_jax(X)
         return scaled
+
+    def _bears_rounding(self) -> Array:
+        core = self.model
+        while hasattr(core, "model"):
+            core = core.model
+        points = core.expansion.points
+        return not points.shape[0] or in_float64(scaling_bears_rounding, *constant((points, self.scaling)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "model":

@@ -12,7 +12,7 @@ import numpy as np
 from kgpu.core.arrays import Array, Tree, ceil_div, constant, is_traced, namespace, pad_rows
 from kgpu.core.checks import Checks, check_integer
 from kgpu.core.compile import program
-from kgpu.core.derivatives import is_differentiated
+from kgpu.core.derivatives import is_differentiated, with_scaled_tangents
 from kgpu.core.devices import device_memory
 from kgpu.core.placement import fetch
 from kgpu.core.precision import Double
@@ -158,7 +158,7 @@ def _admit(
     route = Route.of(data.kernel, data.X.value, rows, first.basis, first.is_centred)
     needed, side = route.bytes(count, width, first.basis), route.side(_padded(count), width, first.basis)
     if needed > (available := device_memory()):
-        fault = f"needs about {needed / 1e9:,.0f} GB, but the device has {available / 1e9:,.0f} GB"
+        fault = f"needs about {needed / 1e9:,.1f} GB, but the device has {available / 1e9:,.1f} GB free"
     elif side > most_eigh_rows() and (used := _eigenvalues_used(learners, side)) and not is_few(used, side):
         fault = _beyond_eigh()
     else:
@@ -243,6 +243,8 @@ def _fit(
     weight_moves: Array,
     is_compact: bool,
 ) -> Any:
+    if is_traced(valid):  # An invalid fit's matrix is zeroed, which would leave its derivatives zero too.
+        learner, data = with_scaled_tangents((learner, data), jnp.where(valid, 1.0, np.nan))
     shared = _decompose([learner], route, data, rows, weight_moves)
     return _finish(shared, learner, data, valid, weight_moves, is_compact)
 

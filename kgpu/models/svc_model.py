@@ -55,7 +55,7 @@ class SVCModel(DualClassifier):
             squared = in_float64(Scheme.inner_products, scheme, values, expansion.coef, expansion.group)
         xp = namespace(squared)
         with np.errstate(divide="ignore"):
-            return self._by_function(2 / xp.sqrt(xp.maximum(squared, 0)))
+            return self._by_function(2 / xp.sqrt(xp.maximum(squared, 0)) * self._failure)
 
     def pairwise_decisions(self, X: Any) -> Result:
         """Shape (rows, pairs): the decision values behind the votes of a one-vs-one model."""
