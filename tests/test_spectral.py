@@ -173,7 +173,7 @@ def test_a_basis_needs_memory_of_rows_by_basis():
     shapes = jax.ShapeDtypeStruct((rows, 10), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
     fit = jax.jit(lambda X, y: kgpu.GDA(basis=basis).fit(X, y, classes=range(3)).inertia)
     assert fit.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 6 * 8 * rows * basis
-    with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*basis="):
+    with pytest.raises(ValueError, match=r"needs about [\d,.]+ GB.*basis="):
         kgpu.GDA().fit(np.zeros((2_000_000, 1)), np.arange(2_000_000) % 2)
 
 

@@ -23,7 +23,7 @@ def test_two_classes_match_libsvm(x64, solver, rows):
     model = kgpu.SVC(C=4, class_weight={0: 2}, solver=solver(tol=1e-6)).fit(X, y, sample_weight=weight)
     peer = SVC(C=4, gamma=float(model.kernel.gamma), class_weight={0: 2}, tol=1e-6).fit(X, y, weight)
     assert_close(model.decision_function(X), peer.decision_function(X), atol=2e-4)
-    assert model.decision_function(X).dtype == (np.float64 if x64 else np.float32)
+    assert model.decision_function(X).dtype == np.float64
     assert set(model.support) == set(peer.support_)
     assert_close(model.score(X, y, weight), peer.score(X, y, weight), atol=1e-12)
     assert_close(model.support_vectors, X[model.support])

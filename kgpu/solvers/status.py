@@ -71,7 +71,10 @@ _MEANINGS = {
         "try a finite C or another kernel; with NuSVC, a larger nu or a smaller tol"
     ),
     Status.OVERFLOW: f"the kernel values overflow or are NaN; {_SCALE}, or a smaller degree or gamma",
-    Status.INVALID_INPUT: "invalid input, such as NaN in X or C <= 0; fit outside jit to see the cause",
+    Status.INVALID_INPUT: (
+        "invalid input, such as NaN in X, C <= 0, or a column too far from zero for float32; "
+        "fit the same JAX arrays outside jit to see the cause"
+    ),
 }
 
 
