@@ -25,6 +25,8 @@ from kgpu.models.svr import SVR, SVRModel
 from kgpu.selection.cross_validation import CrossValidation, cross_validate
 from kgpu.selection.sweep import Sweep, sweep
 from kgpu.selection.tune import Tuning, tune
+from kgpu.solvers.admm import ADMM
+from kgpu.solvers.auto import Auto
 from kgpu.solvers.projected_gradient import ProjectedGradient
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import ConvergenceWarning, Info, Status
@@ -32,12 +34,14 @@ from kgpu.solvers.status import ConvergenceWarning, Info, Status
 __version__ = "0.1.0"
 
 __all__ = [
+    "ADMM",
     "ANOVA",
     "GDA",
     "RBF",
     "SMO",
     "SVC",
     "SVR",
+    "Auto",
     "BSpline",
     "Calibrated",
     "CalibratedModel",

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 import kgpu
 from kgpu.solvers.status import quietly
 
-both_solvers = pytest.mark.parametrize("solver", [kgpu.SMO, kgpu.ProjectedGradient])
+each_solver = pytest.mark.parametrize("solver", [kgpu.SMO, kgpu.ADMM, kgpu.ProjectedGradient])
 # One size for each of SMO's programs: a single block, and working sets.
 both_sizes = pytest.mark.parametrize("rows", [120, 1400])
 

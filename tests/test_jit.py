@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import kgpu
-from tests.support import assert_close, blobs, both_sizes, both_solvers
+from tests.support import assert_close, blobs, both_sizes, each_solver
 
 TIGHT = kgpu.SMO(tol=1e-6)
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize(("rows", "classes"), [(120, 2), (900, 3)])
 def test_everything_traced(x64, solver, rows, classes):
     X, y = blobs(rows, classes=classes)
@@ -109,7 +109,7 @@ def test_bad_traced_input_gives_a_status_and_nan(name, spoil):
     assert (index == -1).all()
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_it_lowers_for_cuda_with_full_precision_products(solver, rows):
     X, y = blobs(rows, 200, classes=3)

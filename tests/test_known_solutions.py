@@ -5,7 +5,7 @@ import pytest
 from sklearn.datasets import load_iris
 
 import kgpu
-from tests.support import assert_close, both_solvers, coefficients
+from tests.support import assert_close, coefficients, each_solver
 
 SQUARE = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
 XOR = np.array([-1, 1, 1, -1])
@@ -18,7 +18,7 @@ def exact(solver, kernel, C=np.inf, **options):
     return kgpu.SVC(kernel, C=C, solver=solver(tol=1e-8), **options)
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize(
     ("y", "kernel", "X", "alpha", "intercept"),
     [
@@ -38,14 +38,14 @@ def test_logic_gates(x64, solver, y, kernel, X, alpha, intercept):
     assert list(model.predict(X)) == list(y)
 
 
-@both_solvers
+@each_solver
 def test_xor_without_intercept(x64, solver):
     model = exact(solver, QUADRATIC, fit_intercept=False).fit(SQUARE, XOR)
     assert_close(model.dual_coef[0], -13 / 3, atol=1e-6)
     assert model.intercept == 0
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize(
     ("C", "dual", "intercept", "dual_without"),
     [(1, 10.959732353, 14.36508713, 14.432072216), (5, 52.695475729, 15.78121153, 57.830637859)],
@@ -58,7 +58,7 @@ def test_iris_soft_margin(x64, solver, C, dual, intercept, dual_without):
     assert_close(without.info.objective, dual_without, atol=1e-7)
 
 
-@both_solvers
+@each_solver
 def test_iris_hard_margin(x64, solver):
     model = exact(solver, kgpu.Linear()).fit(PETALS, np.where(SPECIES == 0, -1, 1))
     assert_close(model.coef, [22 / 17, 14 / 17], atol=1e-6)
@@ -66,7 +66,7 @@ def test_iris_hard_margin(x64, solver):
     assert list(model.support) == [44, 98]
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize(
     ("kernel", "X", "y"),
     [(kgpu.Linear(), SQUARE, XOR), (QUADRATIC, PETALS, NOT_VIRGINICA), (kgpu.RBF(), PETALS, NOT_VIRGINICA)],
@@ -78,12 +78,12 @@ def test_not_separable(solver, kernel, X, y):
     assert not model.info.converged
 
 
-@both_solvers
+@each_solver
 def test_intercept_without_free_vectors(solver):
     assert_close(exact(solver, kgpu.Linear(), 0.1).fit([[1], [3]], [-1, 1]).intercept, -0.4, atol=1e-12)
 
 
-@both_solvers
+@each_solver
 def test_one_point_with_both_labels(solver):
     model = kgpu.SVC(C=2.0, solver=solver()).fit([[1.0, 2.0]] * 2, [0, 1])
     assert list(model.dual_coef) == [-2, 2]

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import kgpu
 import kgpu.sklearn
-from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
+from tests.support import assert_close, blobs, both_sizes, coefficients, each_solver, rbf, true_gap
 
 pytestmark = pytest.mark.optimised
 
@@ -115,7 +115,7 @@ every_awkward_problem = pytest.mark.parametrize(
 )
 
 
-@both_solvers
+@each_solver
 @every_awkward_problem
 def test_problems_that_hang_libsvm_end_and_tell_the_truth(solver, X, y, kernel, C, gram):
     with warnings.catch_warnings(record=True) as caught:
@@ -150,7 +150,7 @@ def test_a_large_hard_margin_problem():
     assert true_gap(kgpu.SVC(kgpu.RBF(0.3), C=np.inf).fit(X, y), rbf(X, X, 0.3), y, np.inf) <= 2e-3
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_overflow_is_named(solver, rows):
     X, y = blobs(rows)
@@ -205,7 +205,7 @@ def test_margins_of_many_classes():
     assert_close(learner.fit(X, y).margin, pairs, rtol=1e-4)
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_an_indefinite_kernel_has_no_hard_margin(solver, rows):
     X, y = blobs(rows)

@@ -14,6 +14,7 @@ from scipy.optimize import brentq
 from sklearn import svm
 
 import kgpu
+from kgpu.core.devices import CPU, GPU, choosing
 from kgpu.core.pytree import pytree
 from kgpu.core.scope import float64_scope
 from kgpu.core.seal import in_float64
@@ -21,8 +22,8 @@ from kgpu.kernels import precomputed
 from kgpu.models import twins
 from kgpu.solvers import driver
 from kgpu.solvers.problem import DualProblem, Problems
-from kgpu.solvers.projection import find_shift
-from tests.support import assert_close, blobs, both_sizes, both_solvers, rbf, true_gap
+from kgpu.solvers.projection import project
+from tests.support import assert_close, blobs, both_sizes, each_solver, rbf, true_gap
 
 
 @pytree
@@ -52,7 +53,7 @@ def solve(solver, X, problem, initial):
     return table[:, 0], reports
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_repeated_rows_give_regression(solver, rows):
     X = blobs(rows // 2)[0]
@@ -68,7 +69,7 @@ def test_repeated_rows_give_regression(solver, rows):
     assert_close(rbf(X, X[row], 0.3) @ b + reports.level, expected, atol=1e-4)
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_two_sums_give_the_nu_classifier(solver, rows):
     X, y = blobs(rows)
@@ -81,22 +82,31 @@ def test_two_sums_give_the_nu_classifier(solver, rows):
     assert_close((rbf(X, X, 0.3) @ b + intercept) / margin, expected, atol=1e-4)
 
 
-shift_of = jax.jit(find_shift)
+projected = jax.jit(project)
 
 
+@pytest.mark.parametrize("device", [CPU, GPU], ids=["by Newton", "by breaks"])
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(st.integers(0, 2**32), st.sampled_from([1e-6, 1.0, 1e6]), st.sampled_from([1e-3, 1.0, np.inf]))
-def test_the_projection_is_exact(seed, scale, C):
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([1e-6, 1.0, 1e6]),
+    st.sampled_from([1e-3, 1.0, np.inf]),
+    st.booleans(),
+)
+def test_the_projection_is_exact(device, seed, scale, C, is_weighted):
     random = np.random.default_rng(seed)
     point, positive = scale * random.normal(size=32).round(1), np.arange(32) < random.integers(2, 31)
     lower, upper = np.where(positive, 0, -C), np.where(positive, C, 0)
     lower[0] = upper[0] = 0
-    with float64_scope():
-        shift = float(shift_of(point, lower, upper, np.float64(0), np.float64(10 * scale * random.normal())))
-    root = brentq(lambda s: np.clip(point - s, lower, upper).sum(), -1e8, 1e8, xtol=1e-30, maxiter=500)
-    assert_close(
-        np.clip(point - shift, lower, upper), np.clip(point - root, lower, upper), atol=1e-13 * scale
-    )
+    length, guess = 10 ** (is_weighted * random.uniform(-1, 1, 32)), 10 * scale * random.normal(size=1)
+    with float64_scope(), choosing(device):
+        found = projected(DualProblem(None, None, lower, upper, None), point, length, np.zeros(1), guess)[0]
+
+    def at(level):
+        return np.clip(point - length * level, lower, upper)
+
+    root = brentq(lambda level: at(level).sum(), -1e9, 1e9, xtol=1e-30, maxiter=500)
+    assert_close(found, at(root), atol=1e-13 * scale)
 
 
 @pytest.mark.parametrize("memory_mb", [0.01, 17, 512])

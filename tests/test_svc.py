@@ -10,13 +10,13 @@ import scipy.sparse
 from sklearn.svm import SVC
 
 import kgpu
-from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf, true_gap
+from tests.support import assert_close, blobs, both_sizes, coefficients, each_solver, rbf, true_gap
 
 TIGHT = kgpu.SMO(tol=1e-7)
 LINE, THIRDS = np.array([[0.0], [1], [5], [6], [10], [11]]), np.array([0, 0, 1, 1, 2, 2])
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_two_classes_match_libsvm(x64, solver, rows):
     (X, y), weight = blobs(rows), np.random.default_rng(0).uniform(0.2, 3, rows)
@@ -29,7 +29,7 @@ def test_two_classes_match_libsvm(x64, solver, rows):
     assert_close(model.support_vectors, X[model.support])
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize("rows", [200, 3000])
 def test_one_vs_one_matches_libsvm(x64, solver, rows):
     X, y = blobs(rows, classes=5)
@@ -68,7 +68,7 @@ def test_a_large_precomputed_matrix():
     assert true_gap(kgpu.SVC(kgpu.Precomputed()).fit(K, y), K, y, 1) <= 2e-3
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_without_intercept(solver, rows):
     X, y = blobs(rows)
@@ -143,7 +143,7 @@ def test_tied_votes_follow_the_decision_function():
     assert (model.predict(plane) == decisions.argmax(axis=1)).all()
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_warm_start(solver, rows):
     X, y = blobs(rows)
@@ -158,7 +158,7 @@ def test_warm_start(solver, rows):
     )
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_a_stopped_fit_says_so_and_resumes(solver, rows):
     X, y = blobs(rows, classes=2)
@@ -213,7 +213,7 @@ def test_very_many_classes(classes):
     assert_close(kgpu.SVC(solver=TIGHT).fit(X, y).pairwise_decisions(X[:20]), expected, atol=1e-4)
 
 
-@both_solvers
+@each_solver
 @pytest.mark.parametrize("columns", [4, 2000], ids=["dense", "sparse"])
 def test_a_large_linear_fit(solver, columns):
     X, y = blobs(1400)

@@ -6,7 +6,7 @@ import pytest
 from sklearn import svm
 
 import kgpu
-from tests.support import assert_close, blobs, both_sizes, both_solvers, coefficients, rbf
+from tests.support import assert_close, blobs, both_sizes, coefficients, each_solver, rbf
 
 
 def wavy(rows):
@@ -14,7 +14,7 @@ def wavy(rows):
     return X, np.sin(X[:, 0]) + 0.2 * np.random.default_rng(0).normal(size=rows)
 
 
-@both_solvers
+@each_solver
 @both_sizes
 @pytest.mark.parametrize(
     ("name", "options"), [("SVR", {"C": 3, "epsilon": 0.2}), ("NuSVR", {"C": 3, "nu": 0.4})]
@@ -45,7 +45,7 @@ def test_nu_classifier(rows, classes):
     assert_close(model.pairwise_decisions(X), peer.decision_function(X).reshape(rows, -1), atol=2e-4)
 
 
-@both_solvers
+@each_solver
 @both_sizes
 def test_one_class(solver, rows):
     X = blobs(rows)[0]

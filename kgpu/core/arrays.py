@@ -114,6 +114,11 @@ def ceil_div(count: Array, step: int) -> Array:
     return (count + (step - 1)) // step
 
 
+def power_of_two(most: float) -> int:
+    """The largest that is at most `most`."""
+    return 1 << int(most).bit_length() - 1
+
+
 def size_class(count: int) -> int:
     """The padded size for `count` rows. Inputs of one class share their compiled programs.
 

@@ -19,6 +19,8 @@ class Choices(NamedTuple):
     burst: int
     # Steps written out in the body of that loop, which lets a GPU's compiler merge their launches.
     unroll: int
+    # The variables that ADMM factors at a time: for a problem alone, and for one of many.
+    factored: tuple[int, int]
     # Coordinates that a formula folds in one pass over a tile. Several are slower on a CPU.
     coordinates: int
     # The most rows, and the columns, of the piece of the Gram matrix that a solver computes at once.
@@ -48,6 +50,7 @@ CPU = Choices(
     lanes=1,
     burst=8,
     unroll=1,
+    factored=(512, 512),
     coordinates=1,
     tile=(1024, 128),
     product_tile=256,
@@ -65,6 +68,7 @@ GPU = Choices(
     lanes=256,
     burst=32,
     unroll=4,
+    factored=(2048, 512),
     coordinates=8,
     tile=(32768, 256),
     product_tile=2048,

@@ -50,6 +50,11 @@ def when(condition: Array, action: Callable[[Tree], Tree], state: Tree) -> Tree:
     )[1]
 
 
+def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """`jnp.where` for whole trees."""
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)
+
+
 def steps_to_cover(count: Array, step: int) -> Array:
     """ceil(count / step) for a traced count >= 0."""
     return lax.div(count + (step - 1), jnp.asarray(step, count.dtype))
@@ -71,8 +76,9 @@ def argmax(values: Array) -> Array:
     """
     mask = (1 << (len(values) - 1).bit_length()) - 1
     bits = lax.bitcast_convert_type(values, jnp.int64)
-    ordered = bits ^ ((bits >> 63) & (2**63 - 1))
+    ordered = jnp.where(bits < 0, bits ^ (2**63 - 1), bits)
     keys = (ordered & ~mask) | lax.iota(jnp.int64, len(values))
-    # On a CPU, XLA vectorises this fold of slices, but not a long reduction.
-    lanes = math.gcd(len(values), 32) if choices().lanes == 1 else len(values)
-    return functools.reduce(lax.max, lax.split(keys, [lanes] * (len(values) // lanes))).max() & mask
+    if choices().lanes == 1:  # On a CPU, XLA vectorises this fold of slices, but not a long reduction.
+        width = math.gcd(len(values), 32)
+        keys = functools.reduce(lax.max, lax.split(keys, [width] * (len(values) // width)))
+    return keys.max() & mask

@@ -8,6 +8,7 @@ import numpy as np
 
 from kgpu.core.arrays import Array, constant, count_values, is_traced, namespace
 from kgpu.core.checks import Checks
+from kgpu.core.devices import choices
 from kgpu.core.folds import deal_rows, make_folds
 from kgpu.core.labels import Labels, index_of_decisions
 from kgpu.core.placement import fetch
@@ -86,10 +87,19 @@ class Calibrated(Wrapping):
             fold = self.learner.fit(
                 data.X, y, sample_weight=weight * train, progress=progress, classes=data.labels.array
             )
+            return judged(fold, test)
+
+        def judged(fold: Any, test: Array) -> tuple[Array, Array]:
             return _inputs(fold, in_float64(_rows, data.X, test)), fold.info.code
 
         if is_traced(self, data.X, y, weight):  # Under `jit`, this compiles the fit once for all the folds.
             return jax.vmap(held_out)(folds.trains, folds.tests)
+        if choices().lanes > 1 and len(np.unique(data.target)) == len(data.labels):  # As one batch.
+            requests = [Request(self.learner, weight * train) for train in folds.trains]
+            models = [fitted.model for fitted in self.learner.fit_each(requests, data.X, y)]
+            for model in models:
+                model.info.report()
+            return zip(*map(judged, models, folds.tests), strict=True)
         threads = min(count_threads(), OVERLAP)
         found = spread(
             lambda at: held_out(folds.trains[at], folds.tests[at]), len(folds.trains), threads, share=False

@@ -18,10 +18,10 @@ from kgpu.models.svc_model import DualClassifier, SVCModel
 from kgpu.models.svm import DualLearner, checked_solver
 from kgpu.models.svr import RegressionTask, SVRModel, single_target, solver_for_target
 from kgpu.models.task import Outcome, Task
+from kgpu.solvers.auto import Auto
 from kgpu.solvers.driver import Solutions
 from kgpu.solvers.method import Solver
 from kgpu.solvers.problem import SAFETY
-from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import Status
 
 # With nu below one row, tol is relative to the coefficients' sum, and this much less, as the intercept is.
@@ -53,7 +53,7 @@ class NuSVC(DualLearner):
     kernel: Kernel = RBF()
     nu: Any = 0.5
     multiclass: str = static(default="ovo")
-    solver: Solver = SMO()
+    solver: Solver = Auto()
 
     target = "classes"
     cheap_fields = ("nu",)
@@ -125,7 +125,7 @@ class NuSVR(DualLearner):
     kernel: Kernel = RBF()
     nu: Any = 0.5
     C: Any = 1.0
-    solver: Solver = SMO()
+    solver: Solver = Auto()
 
     target = "values"
     cheap_fields = ("C", "nu")
@@ -175,7 +175,7 @@ class OneClassSVM(DualLearner):
 
     kernel: Kernel = RBF()
     nu: Any = 0.5
-    solver: Solver = SMO()
+    solver: Solver = Auto()
 
     target = None
     cheap_fields = ("nu",)

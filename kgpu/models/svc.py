@@ -16,8 +16,8 @@ from kgpu.models.inputs import Weighed, check_classes
 from kgpu.models.svc_model import SVCModel, class_scores
 from kgpu.models.svm import DualLearner, checked_solver
 from kgpu.models.task import Outcome, Task
+from kgpu.solvers.auto import Auto
 from kgpu.solvers.method import Solver
-from kgpu.solvers.smo import SMO
 
 
 @pytree
@@ -31,7 +31,7 @@ class SVC(DualLearner):
             order of the sorted classes, or "balanced" to give every class the same total weight.
         multiclass: "ovo" (one against one, as LIBSVM) or "ovr" (one against the rest).
         fit_intercept: whether f has a constant term.
-        solver: `SMO()` or `ProjectedGradient()`.
+        solver: `SMO()`, `ADMM()` or `ProjectedGradient()`. `Auto()` suits the device.
     """
 
     kernel: Kernel = RBF()
@@ -39,7 +39,7 @@ class SVC(DualLearner):
     class_weight: Any = None
     multiclass: str = static(default="ovo")
     fit_intercept: bool = static(default=True)
-    solver: Solver = SMO()
+    solver: Solver = Auto()
 
     target = "classes"
     cheap_fields = ("C", "class_weight")

@@ -68,5 +68,7 @@ class DualLearner(Learner):
 
 def checked_solver(solver: Any, checks: Checks) -> Solver:
     if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be kgpu.SMO() or kgpu.ProjectedGradient(), but is {solver!r}")
+        raise TypeError(
+            f"solver must be kgpu.SMO(), ADMM(), ProjectedGradient() or Auto(), but is {solver!r}"
+        )
     return solver.resolve(checks)

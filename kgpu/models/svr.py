@@ -13,9 +13,9 @@ from kgpu.models.regressor import Regressor
 from kgpu.models.row_problems import RowProblems
 from kgpu.models.svm import DualLearner, checked_solver
 from kgpu.models.task import Outcome, Task
+from kgpu.solvers.auto import Auto
 from kgpu.solvers.driver import Solutions
 from kgpu.solvers.method import Solver
-from kgpu.solvers.smo import SMO
 
 
 @pytree
@@ -25,7 +25,7 @@ class SVR(DualLearner):
     kernel: Kernel = RBF()
     C: Any = 1.0
     epsilon: Any = 0.1
-    solver: Solver = SMO()
+    solver: Solver = Auto()
 
     target = "values"
     cheap_fields = ("C", "epsilon")

@@ -3,8 +3,9 @@
 __lazy_modules__ = ["optax"]
 
 import dataclasses
-import functools
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import optax
 
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.checks import Checks, check_integer
+from kgpu.core.devices import choices
 from kgpu.core.precision import cast, default_float
 from kgpu.core.progress import Progress
 from kgpu.core.results import on_host
@@ -149,6 +151,7 @@ class _Objective:
         self.space, self._study, self._loss, self._threads = space, study, loss, threads
         self._pull = pull / sum(np.count_nonzero(rows.weight) for rows in study.held_out)
         self._models: list[Any] = [first] * len(study.folds)
+        self._batches = list(itertools.batched(range(len(study.folds)), choices().lanes))
         self._last: _Visit | None = None
 
     def __call__(self, point: Tree) -> _Visit:
@@ -158,8 +161,10 @@ class _Objective:
             return self._last
         values = self.space.values(point)
         try:
-            folds = spread(functools.partial(self._on_fold, values), len(self._models), self._threads)
-            losses, gradients, scores, models = zip(*folds, strict=True)
+            found = spread(
+                lambda at: self._on_folds(values, self._batches[at]), len(self._batches), self._threads
+            )
+            losses, gradients, scores, models = zip(*itertools.chain(*found), strict=True)
             gradient = self.space.pull_back(
                 jax.tree.map(lambda *each: np.mean(each, axis=0), *gradients), values
             )
@@ -178,34 +183,42 @@ class _Objective:
         self._last = _Visit(point, total, cast(gradient, default_float()), float(np.mean(scores)), converged)
         return self._last
 
-    def _on_fold(self, values: Tree, number: int) -> tuple[float, Tree, float, Any]:
-        study, held_out = self._study, self._study.held_out[number]
-        fold, longest = study.folds[number], max(len(fold.test) for fold in study.folds)
-        rows = study.rows(np.resize(fold.test, longest))  # One shape, and so one program, for every fold.
+    def _on_folds(self, values: Tree, numbers: Sequence[int]) -> list[tuple[float, Tree, float, Any]]:
+        """The loss and gradient, which are the means of these folds'; and each one's score and model."""
+        study, longest = self._study, max(len(fold.test) for fold in self._study.folds)
+        # One shape, and so one program, for every fold.
+        rows = {number: study.rows(np.resize(study.folds[number].test, longest)) for number in numbers}
+
+        def fold_loss(number: int, model: Any) -> Array:
+            held_out = study.held_out[number]
+            if self._loss is None:
+                return default_loss(study, held_out, model, rows[number])
+            return users_loss(self._loss, held_out, decisions_of(model, rows[number])[: len(held_out.weight)])
 
         def loss(values: Tree) -> tuple[Array, Any]:
-            learner = self.space.learner_at(values)
-            model = learner.fit(
-                study.X,
-                study.y,
-                sample_weight=fold.weight(study.weight),
-                init=None if learner.kernel.is_indefinite else self._models[number],
-                progress=False,
-            )
-            if self._loss is None:
-                value = default_loss(study, held_out, model, rows)
-            else:
-                value = users_loss(self._loss, held_out, decisions_of(model, rows)[: len(fold.test)])
-            return value, constant(model)
+            models = self._fit(self.space.learner_at(values), numbers)
+            return sum(map(fold_loss, numbers, models)) / len(numbers), constant(models)
+
+        def score(number: int, model: Any) -> float:
+            decisions = np.asarray(on_host(decisions_of, model, rows[number]))
+            return study.score(number, decisions[: len(study.folds[number].test)])[0]
 
         with quietly():
-            (value, model), gradient = jax.value_and_grad(loss, has_aux=True)(cast(values, default_float()))
-        return (
-            float(value),
-            gradient,
-            study.score(number, np.asarray(on_host(decisions_of, model, rows))[: len(fold.test)])[0],
-            model,
-        )
+            (value, models), gradient = jax.value_and_grad(loss, has_aux=True)(cast(values, default_float()))
+        return [(float(value), gradient, score(*pair), pair[1]) for pair in zip(numbers, models, strict=True)]
+
+    def _fit(self, learner: Any, numbers: Sequence[int]) -> list[Any]:
+        study = self._study
+
+        def fit(weight: Array, last: Any) -> Any:
+            init = None if learner.kernel.is_indefinite else last
+            return learner.fit(study.X, study.y, sample_weight=weight, init=init, progress=False)
+
+        starts = [(study.folds[number].weight(study.weight), self._models[number]) for number in numbers]
+        if len(numbers) == 1:
+            return [fit(*starts[0])]
+        models = jax.vmap(fit)(*jax.tree.map(lambda *leaves: np.stack(leaves), *starts))
+        return [jax.tree.map(operator.itemgetter(at), models) for at in range(len(numbers))]
 
 
 def _searches(optimizer: Any, point: Tree) -> bool:

@@ -29,6 +29,7 @@ from kgpu.models.svm import DualLearner
 from kgpu.models.task import fit_known
 from kgpu.sklearn.base import KernelEstimator, Training, as_sparse, freeze, normals_of
 from kgpu.sklearn.inputs import count_samples
+from kgpu.solvers.auto import Auto
 from kgpu.solvers.method import Solver
 from kgpu.solvers.smo import SMO
 from kgpu.solvers.status import Info, Status
@@ -56,7 +57,12 @@ class SupportVectorMachine(KernelEstimator):
     def _solver(self) -> Solver:
         is_cards_default = self.cache_size == DEFAULT_CACHE_SIZE and choices().memory_share is not None
         memory_mb = None if is_cards_default else self.cache_size
-        return SMO(self.tol, None if self.max_iter == -1 else self.max_iter, memory_mb)
+        # `max_iter` counts pair steps, as LIBSVM's does.
+        return (
+            Auto(self.tol, None, memory_mb)
+            if self.max_iter == -1
+            else SMO(self.tol, self.max_iter, memory_mb)
+        )
 
     def _fit_model(self, kernel: Kernel, training: Training) -> Any:
         learner, checks = self._learner(kernel, self._solver()), Checks()

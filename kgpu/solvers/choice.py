@@ -25,12 +25,13 @@ def choose(
     Each row of a tile is a lane that offers only its best over all tiles. With the variables in random
     order that is nearly the true top k, at a cost that follows the tiles in use.
     """
+    if 2 * len(kept) > height:  # Too few lanes to choose from, so each variable is one.
+        is_inactive = jnp.arange(len(coef)) >= tiles * height
+        problem, tiles, height = problem.frozen(is_inactive, coef), np.int32(1), len(coef)
     best, tile = _best_by_lane(height, problem.constraints, coef, gradient, tiles)
     position = tile * height + jnp.arange(height, dtype=jnp.int32)
-    if height > MOST_LANES:
-        folded, position = (
-            part.reshape(len(part), -1, math.gcd(height, MOST_LANES)) for part in (best, position)
-        )
+    if height > MOST_LANES and (width := math.gcd(height, MOST_LANES)) >= 2 * len(kept):
+        folded, position = (part.reshape(len(part), -1, width) for part in (best, position))
         best = folded.max(axis=1)
         position = jnp.where(folded == best[:, None], position, 0).max(axis=1)
     strongest = best.max(axis=1)

@@ -4,7 +4,7 @@ import abc
 
 import numpy as np
 
-from kgpu.core.arrays import ceil_div, size_class
+from kgpu.core.arrays import ceil_div, power_of_two, size_class
 from kgpu.core.devices import choices
 from kgpu.core.sparse import Sparse
 from kgpu.core.threads import count_cores
@@ -47,34 +47,41 @@ class Decomposition(Solver):
     @abc.abstractmethod
     def stepper(self) -> Stepper: ...
 
+    def wide_blocks(self, problems: Problems, workers: int) -> tuple[int, int]:
+        """For a stepper that needs wide working sets: their first size, and the most. Otherwise zeros."""
+        return 0, 0
+
     def uses_float32(self, problems: Problems, workers: int) -> bool:
-        return problems.largest >= SMALL and not self._stores(problems, workers)
+        return not (self._is_one_block(problems, workers) or self._stores(problems, workers))
+
+    def _is_one_block(self, problems: Problems, workers: int) -> bool:
+        return problems.largest < max(SMALL, self.wide_blocks(problems, workers)[0])
 
     def _stores(self, problems: Problems, workers: int) -> bool:
-        """Whether to store the whole Gram matrix: only a chain repays that."""
-        return problems.is_chain and 8 * (problems.largest + 1) ** 2 * workers <= min(self.budget, 2**33)
+        """Whether to store the whole Gram matrix: only a chain of narrow working sets repays that."""
+        fits = 8 * (problems.largest + 1) ** 2 * workers <= min(self.budget, 2**33)
+        return problems.is_chain and fits and not any(self.wide_blocks(problems, workers))
 
     def method(self, problems: Problems, gram: Gram, workers: int) -> Method:
         size = size_class(problems.largest + 1)  # Pair steps may need a spare variable.
-        if size <= SMALL:
+        if self._is_one_block(problems, workers):
             return WholeBlock(size, self.stepper)
-        if gram.is_given and choices().lanes == 1 and gram.size <= GIVEN_SHARE * size:
+        wide, widest = self.wide_blocks(problems, workers)
+        if gram.is_given and choices().lanes == 1 and gram.size <= GIVEN_SHARE * size and not wide:
             return Stored(size, self.stepper, is_given=True)
         if self._stores(problems, workers) and not (gram.mesh or _patience(gram, size)):
             return Stored(size, self.stepper)
         block, tile = self._working_shapes(gram, size, workers)
         size, entries = ceil_div(size, tile.height) * tile.height, 0
+        block, widest = (wide, min(widest, power_of_two(size))) if wide else (block, block)
 
         if gram.cost >= CACHE_COST and not (choices().stores_whole or gram.mesh or gram.is_linear):
             worthwhile = (size * gram.cost / FULL_CACHE_COST) ** 2 * problems.room / workers
             budget = self.budget / np.dtype(gram.cached_type).itemsize / workers
             entries = int(min(max(worthwhile, CACHE_FLOOR), size * (size + 2 * block), budget))
         cached = entries // tile.height
-        return WorkingSet(
-            Shapes(
-                size, block, tile, cached if cached >= 2 * block else 0, self.stepper, _patience(gram, size)
-            )
-        )
+        cached = cached if cached >= 2 * block else 0
+        return WorkingSet(Shapes(size, block, widest, tile, cached, self.stepper, _patience(gram, size)))
 
     def _working_shapes(self, gram: Gram, size: int, workers: int) -> tuple[int, Tile]:
         halving = 2 if size <= MODEST else 1

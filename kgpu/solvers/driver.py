@@ -156,12 +156,14 @@ def _supervise(
                     if (index := next(starts, count)) == count:
                         retire(run)
                         return np.asarray(run.table), np.asarray(run.reports)
-                    stop = min(index + batch, count)
+                    stop, current = min(index + batch, count), plan
                 began = time.monotonic()
-                run, left = advance(
-                    plan, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance)
+                run, left, is_outgrown = advance(
+                    current, job, run._replace(index=np.int32(index)), np.int32(stop), np.float64(allowance)
                 )
                 reached = int(np.asarray(run.index))
+                if np.asarray(is_outgrown):
+                    current = plan._replace(method=current.method.grown(run.state))
                 solved, index = solved + reached - index, reached
                 # Hosts that share a program must pause at the same places, so they cannot go by their clocks.
                 if not (mesh and mesh.is_multi_process):

@@ -13,7 +13,7 @@ from kgpu.core.arrays import Array, Tree, is_traced
 from kgpu.core.compile import program
 from kgpu.core.devices import Choices, choices
 from kgpu.core.lockstep import highest
-from kgpu.core.loops import put, when
+from kgpu.core.loops import put, select, when
 from kgpu.core.memory import uncleared
 from kgpu.core.placement import replicated
 from kgpu.core.threads import spares
@@ -67,6 +67,7 @@ class Run(NamedTuple):
 class Stretch(NamedTuple):
     run: Run
     allowance: Array  # what is left of it
+    is_outgrown: Array = np.False_
 
 
 _STACKED = Run(None, None, 0, 0, 0, 0)
@@ -79,10 +80,12 @@ def advance(plan: Plan, job: Job, run: Run, stop: Array, allowance: Array) -> St
     def alone(job: Job, run: Run) -> Stretch:
         visit = functools.partial(_visit, plan, job._replace(gram=job.gram.surveyed()), stop)
         return lax.while_loop(
-            lambda at: (at.run.index < stop) & (at.allowance >= 0), visit, Stretch(run, allowance)
+            lambda at: (at.run.index < stop) & (at.allowance >= 0) & ~at.is_outgrown,
+            visit,
+            Stretch(run, allowance),
         )
 
-    end = (jax.vmap(alone, (0, _STACKED), Stretch(_STACKED, None)) if plan.stack else alone)(job, run)
+    end = (jax.vmap(alone, (0, _STACKED), Stretch(_STACKED, None, None)) if plan.stack else alone)(job, run)
     # A weakly typed result would compile the program again when it is passed back in.
     return replicated(
         jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), end), job.gram.mesh
@@ -98,15 +101,16 @@ class _Turn(NamedTuple):
     values: Array
     report: Array
     is_running: Array
+    is_outgrown: Array
     allowance: Array
 
 
 def _visit(plan: Plan, job: Job, stop: Array, stretch: Stretch) -> Stretch:
-    run, allowance = stretch
+    run, allowance, _ = stretch
     attend, index = functools.partial(_attend, plan.method, job, run.is_begun, allowance), run.index
     if plan.lanes > 1:  # Spare lanes repeat the last problem.
         index = jnp.minimum(index + jnp.arange(plan.lanes, dtype=jnp.int32), stop - 1)
-        attend = jax.vmap(attend, out_axes=_Turn(0, 0, 0, 0, 0, None, None))
+        attend = jax.vmap(attend, out_axes=_Turn(0, 0, 0, 0, 0, None, None, None))
     turn = attend(index, run.state, run.workspace)
     run = Run(
         index=jnp.where(turn.is_running, run.index, jnp.minimum(run.index + plan.lanes, stop)),
@@ -116,7 +120,7 @@ def _visit(plan: Plan, job: Job, stop: Array, stretch: Stretch) -> Stretch:
         table=put(run.table, turn.cells, turn.values),
         reports=put(run.reports, index, turn.report),
     )
-    return Stretch(run, turn.allowance)
+    return Stretch(run, turn.allowance, turn.is_outgrown)
 
 
 def _attend(
@@ -143,11 +147,17 @@ def _attend(
         new = method.step(gram, problem, workspace, job.limits, state)
         if method.rests or choices().lanes == 1:
             return new
-        return jax.tree.map(functools.partial(jnp.where, state.verdict.running), new, state)
+        return select(state.verdict.running, new, state)
 
     until = allowance + jnp.where(is_begun, state.work, 0)
+
+    def is_outgrown(state: Any) -> Array:
+        return highest(method.is_outgrown(state) & state.verdict.running & (allowance < np.inf))
+
     state = lax.while_loop(
-        lambda state: highest(state.verdict.running) & ~highest(state.work > until), step, state
+        lambda state: highest(state.verdict.running) & ~highest(state.work > until) & ~is_outgrown(state),
+        step,
+        state,
     )
     coef, gradient = method.solution(state)
     verdict, levels = state.verdict, problem.levels(coef, gradient)
@@ -171,6 +181,7 @@ def _attend(
         values=jnp.stack([coef, problem.linear - gradient][: 1 + problems.wants_products], axis=1),
         report=jnp.stack(report),
         is_running=highest(verdict.running),
+        is_outgrown=is_outgrown(state),
         allowance=-highest(state.work - until),
     )
 

@@ -54,6 +54,14 @@ class Method(abc.ABC):
     def step(self, gram: Gram, problem: DualProblem, workspace: Any, limits: Limits, state: Any) -> Any:
         """A bounded piece of work. `state.verdict.status` says when no more is needed."""
 
+    def is_outgrown(self, state: Any) -> Array:
+        """Whether a fit that can pause should go on by the `grown` method."""
+        return np.False_
+
+    def grown(self, state: Any) -> "Method":
+        """A method with a wider block, which takes the same state."""
+        return self
+
     def solution(self, state: Any) -> tuple[Array, Array]:
         """The coefficients and gradient, in the problem's order."""
         return state.coef, state.gradient

@@ -10,12 +10,11 @@ from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.devices import choices
-from kgpu.core.loops import argmax, pick
+from kgpu.core.loops import pick
 from kgpu.core.pytree import replace
 from kgpu.gram.store import Scattered, row_of
 from kgpu.solvers.pallas import walk_in_one_kernel
-from kgpu.solvers.problem import DualProblem
-from kgpu.solvers.stepper import Stepped, Stepper
+from kgpu.solvers.stepper import Block, Stepped, Stepper
 from kgpu.solvers.walk import Access, Walk, walk
 
 # The time of a step per variable of the block, in units of `Gram.cost`.
@@ -34,23 +33,15 @@ class PairSteps(Stepper):
     def round_steps(self, size: int) -> int:
         return ROUND_STEPS * size
 
-    def __call__(
-        self,
-        block: Array | Scattered,
-        problem: DualProblem,
-        coef: Array,
-        gradient: Array,
-        target: Array,
-        limit: Array,
-        memory: None = None,
-    ) -> Stepped:
-        last, diagonal = jnp.arange(len(coef)) == len(coef) - 1, block.diagonal()
+    def __call__(self, block: Block, target: Array, limit: Array, memory: None = None) -> Stepped:
+        values, problem, coef, gradient, _ = block
+        last, diagonal = jnp.arange(len(coef)) == len(coef) - 1, values.diagonal()
         if problem.sums == 0:  # The spare variable is unbounded, and sits at the origin of feature space.
             diagonal, gradient = jnp.where(last, 0, diagonal), jnp.where(last, 0, gradient)
             lower, upper = jnp.where(last, -jnp.inf, problem.lower), jnp.where(last, jnp.inf, problem.upper)
             problem = replace(problem, lower=lower, upper=upper)
-        operands = block, diagonal, problem.constraints, coef, gradient, target, limit
-        if self.pallas and not isinstance(block, Scattered):
+        operands = values, diagonal, problem.constraints, coef, gradient, target, limit
+        if self.pallas and not isinstance(values, Scattered):
             end = lax.platform_dependent(*operands, cuda=walk_in_one_kernel, default=walk_in_lax)
         else:
             end = walk_in_lax(*operands)
@@ -59,4 +50,7 @@ class PairSteps(Stepper):
 
 def walk_in_lax(block: Array | Scattered, *operands: Array) -> Walk:
     row = functools.partial(row_of, block)
-    return walk(Access(row, pick, argmax, choices().burst, choices().unroll), *operands)
+    return walk(
+        Access(row, lambda vector: functools.partial(pick, vector), choices().burst, choices().unroll),
+        *operands,
+    )

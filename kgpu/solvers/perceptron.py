@@ -119,7 +119,7 @@ class Perceptron(Method):
         begin = jnp.minimum(first, self.size - width)
         rows, updates = cut(problem.rows, begin, width), cut(update, begin, width) * verdict.running
         start = _Pass(jnp.zeros(width), -cut(gradient, begin, width), intercept, first - begin)
-        change = _settle(gram.block(rows, gram.careful), updates, start)
+        change, reached = _settle(gram.block(rows, gram.careful), updates, start)
         moved = Columns.of(rows, change)
         return State(
             coef=paste(state.coef, cut(state.coef, begin, width) + change, begin),
@@ -132,7 +132,7 @@ class Perceptron(Method):
                 paste(jnp.zeros(self.size), moved.weights, 0),
                 moved.length,
             ),
-            position=begin + width,
+            position=begin + reached,
             epochs=epochs,
         )
 
@@ -142,8 +142,8 @@ def _is_wrong(values: Array, update: Array) -> Array:
     return jnp.where(values > 0, update < 0, update > 0)
 
 
-def _settle(block: Array, updates: Array, start: _Pass) -> Array:
-    """The change to a block's coefficients from one pass over it."""
+def _settle(block: Array, updates: Array, start: _Pass) -> tuple[Array, Array]:
+    """The change to a block's coefficients from a pass over it, and how far that got."""
     size = len(updates)
     index = jnp.arange(size, dtype=jnp.int32)
 
@@ -152,10 +152,14 @@ def _settle(block: Array, updates: Array, start: _Pass) -> Array:
         return at._replace(position=jnp.where(wrong, index, size).min())
 
     def mend(at: _Pass) -> _Pass:
-        update = pick(updates, at.position)
+        update = jnp.where(at.position < size, pick(updates, at.position), 0)
         change = jnp.where(index == at.position, update, at.change)
         return next_mistake(
             _Pass(change, at.sums + update * pick(block, at.position), at.intercept + update, at.position + 1)
         )
 
-    return lax.while_loop(lambda at: at.position < size, mend, next_mistake(start)).change
+    if choices().lanes == 1:
+        end = lax.while_loop(lambda at: at.position < size, mend, next_mistake(start))
+    else:  # A fixed number of mistakes, since each look for the end would wait for the host.
+        end = lax.fori_loop(0, WIDTH, lambda _, at: mend(at), next_mistake(start))
+    return end.change, end.position

@@ -4,20 +4,19 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
 from kgpu.core.devices import choices
-from kgpu.core.loops import when
+from kgpu.core.loops import select, when
 from kgpu.core.pytree import pytree, static
-from kgpu.gram.store import Scattered, block_product, gathered
+from kgpu.gram.store import block_product, gathered
 from kgpu.solvers.decomposition import Decomposition
 from kgpu.solvers.problem import DualProblem, squared_radius
 from kgpu.solvers.projection import project
-from kgpu.solvers.stepper import LEAST_CURVATURE, LONGEST_STEP, TINY, Stepped, Stepper
+from kgpu.solvers.stepper import LEAST_CURVATURE, LONGEST_STEP, TINY, Block, Stepped, Stepper
 
 # Each accepted step lowers the assumed curvature by this factor, so that steps lengthen as variables
 # settle on their bounds. A faster fall has more steps rejected.
@@ -71,19 +70,11 @@ class GradientSteps(Stepper):
     def blank_memory(self, size: int) -> _Motion:
         return _Motion(jnp.zeros(size), jnp.zeros(size), np.float64(0), np.float64(0))
 
-    def __call__(
-        self,
-        block: Array | Scattered,
-        problem: DualProblem,
-        coef: Array,
-        gradient: Array,
-        target: Array,
-        limit: Array,
-        memory: _Motion | None = None,
-    ) -> Stepped:
+    def __call__(self, block: Block, target: Array, limit: Array, memory: _Motion | None = None) -> Stepped:
+        values, problem, coef, gradient, _ = block
         level, motion = jnp.zeros(max(problem.sums, 1)), memory or self.blank_memory(len(coef))
         start = _Descent(coef, gradient, motion, level, jnp.zeros_like(limit))
-        whole, diagonal = gathered(block), block.diagonal()
+        whole, diagonal = gathered(values), values.diagonal()
         end = _descend(whole, diagonal, problem.constraints, target, limit, start)
         is_stuck = (end.steps >= ROUND_STEPS) & (problem.upper == np.inf).any()
         return Stepped(
@@ -110,7 +101,13 @@ def _descend(
 
     curvature = jnp.where(known > 0, known, squared_radius(diagonal, block[0]))
     first = start._replace(motion=start.motion._replace(curvature=curvature))
-    return lax.while_loop(is_due, functools.partial(_iterate, block, problem, total, scale), first)
+    iterate = functools.partial(_iterate, block, problem, total, scale)
+
+    def burst(at: _Descent) -> _Descent:
+        """On a GPU each look at the gap waits for the host, so several iterations come between two."""
+        return lax.fori_loop(0, choices().burst, lambda _, at: select(at.steps < limit, iterate(at), at), at)
+
+    return lax.while_loop(is_due, iterate if choices().lanes == 1 else burst, first)
 
 
 def _leap(block: Array, problem: DualProblem, coef: Array) -> Array:
@@ -131,7 +128,7 @@ def _iterate(block: Array, problem: DualProblem, total: Array, scale: Array, at:
     last = at.motion._replace(curvature=jnp.maximum(at.motion.curvature, least))
     momentum = last.streak / (last.streak + 3)
     ahead, slope = at.coef + momentum * last.velocity, at.gradient + momentum * last.drift
-    coef, level = project(problem, ahead, slope, 1 / last.curvature, total, at.level)
+    coef, level = project(problem, ahead + slope / last.curvature, 1 / last.curvature, total, at.level)
     velocity, move = coef - at.coef, coef - ahead
     drift = -block_product(block, velocity)
     bend, squared_length = (move * (momentum * last.drift - drift)).sum(), (move * move).sum()
@@ -143,4 +140,4 @@ def _iterate(block: Array, problem: DualProblem, total: Array, scale: Array, at:
     too_long = (bend > last.curvature * squared_length) & (squared_length > 0)
     shorter = last._replace(curvature=jnp.maximum(2 * last.curvature, bend / squared_length))
     refused = at._replace(motion=shorter, steps=taken.steps)
-    return jax.tree.map(functools.partial(jnp.where, too_long), refused, taken)
+    return select(too_long, refused, taken)

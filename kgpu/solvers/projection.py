@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.solvers.problem import DualProblem
+from kgpu.core.devices import choices
+from kgpu.solvers.problem import DualProblem, Extremes
 
 # Newton needs a handful of steps. This many would let bisection alone exhaust float64.
 MOST_STEPS = 200
@@ -22,18 +24,19 @@ class _Search(NamedTuple):
 
 
 def project(
-    problem: DualProblem, coef: Array, gradient: Array, length: Array, total: Array, level: Array
+    problem: DualProblem, point: Array, length: Array, total: Array, level: Array
 ) -> tuple[Array, Array]:
-    """The feasible point nearest a step of `length` along `gradient`, and each sum's multiplier there.
+    """The feasible point nearest the end of a gradient step, and each sum's multiplier there.
 
+    The step has one `length`, or one for each variable, by which its squared distance is then divided.
     `total` has the sums to keep, and `level` is a guess at the multipliers.
     """
-    point, lower, upper = _by_sign(problem, coef + length * gradient, length)
-    shift = level * length
+    point, lower, upper = _by_sign(problem, point, length)
     if problem.sums:
+        find = _level_by_newton if choices().lanes == 1 else _level_by_breaks
         bounds = zip(problem.by_group(lower, 0), problem.by_group(upper, 0), strict=True)
-        shift = jnp.stack([find_shift(point, *box, total[at], shift[at]) for at, box in enumerate(bounds)])
-    return jnp.clip(point - problem.of_group(shift), lower, upper).sum(axis=0), shift / length
+        level = jnp.stack([find(point, length, *box, total[at], level[at]) for at, box in enumerate(bounds)])
+    return jnp.clip(point - length * problem.of_group(level), lower, upper).sum(axis=0), level
 
 
 def clipped(problem: DualProblem, point: Array, length: Array) -> Array:
@@ -51,14 +54,16 @@ def _by_sign(problem: DualProblem, point: Array, length: Array) -> tuple[Array, 
     return point + np.array([[-1], [1]]) * length * problem.tube, lower, upper
 
 
-def find_shift(point: Array, lower: Array, upper: Array, total: Array, guess: Array) -> Array:
-    """The s for which clip(point - s, lower, upper), the projection of `point`, sums to `total`.
+def _level_by_newton(
+    point: Array, length: Array, lower: Array, upper: Array, total: Array, guess: Array
+) -> Array:
+    """The s for which clip(point - length s, lower, upper), the projection of `point`, sums to `total`.
 
     The sum is piecewise linear and falling in s, so a Newton step from the right piece lands on the root.
     """
 
     def step(search: _Search) -> _Search:
-        moved = point - search.shift
+        moved = point - length * search.shift
         inside = jnp.clip(moved, lower, upper)
         excess = inside.sum() - total
         is_low = excess > 0
@@ -72,10 +77,10 @@ def find_shift(point: Array, lower: Array, upper: Array, total: Array, guess: Ar
             way * (moved - jnp.where(is_low, upper, lower)),
             way * (moved - jnp.where(is_low, lower, upper)),
         )
-        slope = ((to_enter <= 0) & (to_leave > 0)).sum()
+        slope = jnp.where((to_enter <= 0) & (to_leave > 0), length, 0).sum()
         # On a flat piece, go to the next break.
-        flat = jnp.where((to_enter > 0) & (lower < upper), to_enter, jnp.inf).min()
-        newton = search.shift + excess / jnp.maximum(slope, 1) + jnp.where(slope > 0, 0, way * flat)
+        flat = jnp.where((to_enter > 0) & (lower < upper), to_enter / length, jnp.inf).min()
+        newton = search.shift + jnp.where(slope > 0, excess / slope, way * flat + excess / jnp.max(length))
         shift = jnp.where((newton > below) & (newton < above), newton, (below + above) / 2)
         noise = 4 * np.finfo(np.float64).eps * jnp.abs(inside).sum()
         is_found = ~((jnp.abs(excess) > noise) & (shift > below) & (shift < above) & (newton != search.shift))
@@ -83,3 +88,24 @@ def find_shift(point: Array, lower: Array, upper: Array, total: Array, guess: Ar
 
     start = _Search(guess, np.float64(-np.inf), np.float64(np.inf), np.int32(0), np.False_)
     return lax.while_loop(lambda search: ~search.is_found & (search.steps < MOST_STEPS), step, start).shift
+
+
+def _level_by_breaks(
+    point: Array, length: Array, lower: Array, upper: Array, total: Array, guess: Array
+) -> Array:
+    """The same with no loop, for a GPU: the sum is tried at all its breaks at once."""
+    enters, leaves = (point - upper) / length, (point - lower) / length
+
+    def excess(level: Array) -> Array:
+        return jnp.clip(point - length * level, lower, upper).sum() - total
+
+    breaks = jnp.stack([enters, leaves]).ravel()
+    breaks = jnp.where(jnp.isfinite(breaks), breaks, guess)
+    at_breaks = jax.vmap(excess)(breaks)
+    below = jnp.where(at_breaks >= 0, breaks, -jnp.inf).max()
+    above = jnp.where(at_breaks <= 0, breaks, jnp.inf).min()
+    level = Extremes(below, above).middle
+    slope = jnp.where((enters <= below) & (leaves >= above) & (below < above), length, 0).sum()
+    for _ in range(2):  # The second step mends the rounding of a long first one.
+        level += jnp.where(slope > 0, excess(level) / slope, 0)
+    return level

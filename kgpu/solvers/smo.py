@@ -1,4 +1,4 @@
-"""The default solver."""
+"""Sequential minimal optimisation."""
 
 from typing import Any
 

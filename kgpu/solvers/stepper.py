@@ -17,6 +17,16 @@ LONGEST_STEP = 1e20
 TINY = 1e-200
 
 
+class Block(NamedTuple):
+    """Some variables of a problem, with the others held fixed."""
+
+    values: Array | Scattered  # their part of the Gram matrix
+    problem: DualProblem
+    coef: Array
+    gradient: Array
+    rounding: Array = 0.0  # the estimated error of each row's values
+
+
 class Stepped(NamedTuple):
     coef: Array
     steps: Array
@@ -38,17 +48,8 @@ class Stepper(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def __call__(
-        self,
-        block: Array | Scattered,
-        problem: DualProblem,
-        coef: Array,
-        gradient: Array,
-        target: Array,
-        limit: Array,
-        memory: Any = None,
-    ) -> Stepped:
-        """Step until the block's gap is at most `target`, or `limit` times.
+    def __call__(self, block: Block, target: Array, limit: Array, memory: Any = None) -> Stepped:
+        """Step towards a gap of `target` on the block, at most `limit` times.
 
         If the problem fixes no sum, its last variable must be absent.
         """

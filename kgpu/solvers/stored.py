@@ -20,7 +20,7 @@ from kgpu.gram.tiles import Columns
 from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
 from kgpu.solvers.method import Method, along_ray
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
-from kgpu.solvers.stepper import Stepper
+from kgpu.solvers.stepper import Block, Stepper
 
 # Variables in the working set. Gathering their block costs the square of it, and a round a fixed sum more.
 BLOCK = 128
@@ -121,10 +121,7 @@ class Stored(Method):
                 0,
             )
             after, steps, _ = self.stepper(
-                block,
-                part,
-                before,
-                gradient,
+                Block(block, part, before, gradient),
                 jnp.maximum(verdict.aim, ROUND_REDUCTION * gap),
                 limit,
             )

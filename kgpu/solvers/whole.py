@@ -8,9 +8,10 @@ import numpy as np
 
 from kgpu.core.arrays import Array
 from kgpu.gram.operator import Gram
+from kgpu.gram.precision import epsilon
 from kgpu.solvers.method import Method
 from kgpu.solvers.problem import DualProblem, Limits, Verdict, judge, squared_radius
-from kgpu.solvers.stepper import Stepper
+from kgpu.solvers.stepper import Block, Stepper
 
 # Rounds' worth of steps between two recomputations of the gradient.
 BURST = 4
@@ -53,8 +54,8 @@ class WholeBlock(Method):
         verdict = judge(problem, state.coef, gradient, errors, radius, state.steps, limits)
         most = jnp.minimum(BURST * self.stepper.round_steps(self.size), limits.max_steps - state.steps)
         limit = jnp.where(verdict.running, most, 0)
-        coef, steps, memory = self.stepper(
-            workspace, problem, state.coef, gradient, verdict.aim, limit, state.memory
-        )
+        rounding = epsilon(gram.careful) * errors.noise * errors.reach
+        block = Block(workspace, problem, state.coef, gradient, rounding)
+        coef, steps, memory = self.stepper(block, verdict.aim, limit, state.memory)
         work = state.work + steps * self.stepper.cost(self.size)
         return State(coef, gradient, verdict, state.steps + steps, work, memory)

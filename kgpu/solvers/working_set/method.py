@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kgpu.core.arrays import Array
+from kgpu.core.arrays import Array, power_of_two
 from kgpu.core.devices import choices
 from kgpu.core.lockstep import highest
 from kgpu.core.loops import take, when
@@ -23,6 +24,11 @@ from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Ta
 
 # Kernel values (as `Gram.cost` weighs them) in one payment: some hundredths of a second on a CPU.
 PAYMENT = 3e8
+# A working set that may grow does so once the free variables outnumber it, and the fit has proved slow,
+# since that compiles again: after this many steps, and as many more for so many blocks of support vectors.
+GROWTH_STEPS, GROWTH_BLOCKS = 1200, 8
+# It then has room for at least this many times the free variables.
+GROWTH_ROOM = 1.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +96,7 @@ class WorkingSet(Method):
             epoch=epoch,
             tally=Tally(),
             debt=Debt(Columns(problem.rows, zeros, none), none, none, gram.fastest),
-            kept=epoch.order[: shapes.block // 2],
+            kept=epoch.order[: shapes.widest // 2],
             squared_radius=np.float64(0),
             cache=cache,
             newton=Newton.blank(self.size, gram.features + problem.sums) if shapes.patience else None,
@@ -108,6 +114,19 @@ class WorkingSet(Method):
             )
             state = when(is_due, functools.partial(action, self.shapes, gram, limits), state)
         return self._pay(gram, state)
+
+    def is_outgrown(self, state: State) -> Array:
+        block, problem = self.shapes.block, state.epoch.problem
+        if block == self.shapes.widest:
+            return np.False_
+        free, support = jnp.stack([problem.is_free(state.coef), state.coef != 0]).sum(axis=1)
+        return (free > block) & (state.steps > GROWTH_STEPS * (1 + support / (GROWTH_BLOCKS * block)))
+
+    def grown(self, state: State) -> Method:
+        problem, coef = jax.device_get((state.epoch.problem.constraints, state.coef))
+        free = int(problem.is_free(coef).sum(axis=-1).max())
+        block = min(2 * power_of_two(GROWTH_ROOM * free), self.shapes.widest)
+        return WorkingSet(self.shapes._replace(block=block))
 
     def solution(self, state: State) -> tuple[Array, Array]:
         return take((state.coef, state.gradient), state.epoch.positions)

@@ -1,13 +1,10 @@
 """Between epochs: bring every gradient up to date, judge the problem, and choose what to do next."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import take, to_front
+from kgpu.core.loops import select, take, to_front
 from kgpu.gram.operator import Gram
 from kgpu.gram.precision import epsilon
 from kgpu.gram.tiles import Columns
@@ -77,9 +74,7 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
         order = jnp.where(is_whole, epoch.positions, order)
         is_same = (tiles == epoch.tiles) & (order == position).all() & ~epoch.is_recheck
         fresh = cache.reshaped(tiles, shapes.tile, is_whole, is_same)._replace(store=None)
-        cache = jax.tree.map(
-            functools.partial(jnp.where, is_recheck), cache._replace(store=None), fresh
-        )._replace(store=cache.store)
+        cache = select(is_recheck, cache._replace(store=None), fresh)._replace(store=cache.store)
 
     problem, errors = problem.subset(order), take(epoch.errors, order)
     variables, coef, gradient, doubt = take((epoch.order, coef, gradient, doubt), order)
@@ -103,7 +98,7 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
             price=EPOCH_PATIENCE * gram.cost * shapes.tile.height * (in_use - tiles) * free,
         ),
         tally=Tally(),
-        kept=position[: shapes.block // 2],
+        kept=position[: len(state.kept)],
         cache=cache,
     )
 

@@ -7,10 +7,12 @@ import numpy as np
 from kgpu.core.arrays import Array
 from kgpu.core.loops import paste, put, take, to_front
 from kgpu.gram.operator import Gram
+from kgpu.gram.precision import epsilon
 from kgpu.gram.store import READ_COST
 from kgpu.gram.tiles import Columns
 from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius
+from kgpu.solvers.stepper import Block
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
 
 # An epoch that has done its price in work ends when the active gap has fallen to this fraction.
@@ -25,10 +27,16 @@ WAITING_GAP = 0.125
 def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     epoch, tally, cache, aim = state.epoch, state.tally, state.cache, state.verdict.aim
     gap, chosen = choose(
-        epoch.problem, state.coef, state.gradient, epoch.tiles, shapes.tile.height, state.kept
+        epoch.problem,
+        state.coef,
+        state.gradient,
+        epoch.tiles,
+        shapes.tile.height,
+        state.kept[: shapes.block // 2],
     )
-    before, gradient, noise = take((state.coef, state.gradient, epoch.errors.noise), chosen)
-    idle = idle_slots(chosen, spare=epoch.problem.sums == 0)
+    before, gradient, (noise, reach) = take((state.coef, state.gradient, epoch.errors), chosen)
+    # A wide block may have room for more than the active variables.
+    idle = idle_slots(chosen, spare=epoch.problem.sums == 0) | (chosen >= epoch.tiles * shapes.tile.height)
     part = epoch.problem.subset(chosen).frozen(idle, before)
     is_cached = missing = np.False_
     if cache is not None:
@@ -40,7 +48,9 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
     block = gram.block(part.rows, epoch.precision)
     limit = jnp.minimum(shapes.stepper.round_steps(shapes.block), limits.max_steps - state.steps)
     after, steps, _ = shapes.stepper(
-        block, part, before, gradient, jnp.maximum(aim, ROUND_REDUCTION * gap), limit
+        Block(block, part, before, gradient, epsilon(epoch.precision) * noise * reach),
+        jnp.maximum(aim, ROUND_REDUCTION * gap),
+        limit,
     )
 
     change, owed = after - before, state.debt.change
@@ -77,7 +87,7 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         stage=jnp.where(is_over, np.int32(Stage.CATCH_UP), np.int32(Stage.ROUND)),
         tally=tally,
         debt=Debt(columns, cached_tiles, epoch.tiles, epoch.precision),
-        kept=take(chosen, free_first[: shapes.block // 2]),
+        kept=paste(state.kept, take(chosen, free_first[: shapes.block // 2]), 0),
         squared_radius=jnp.maximum(state.squared_radius, squared_radius(block.diagonal(), block[0])),
     )
 

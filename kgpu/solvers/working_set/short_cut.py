@@ -1,11 +1,9 @@
 """Handing a slow linear problem to Newton's method, once. It changes only the coefficients."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kgpu.core.loops import select
 from kgpu.gram.operator import Gram
 from kgpu.solvers.newton import Newton
 from kgpu.solvers.problem import Limits
@@ -30,7 +28,7 @@ def review_or_begin_newton(shapes: Shapes, gram: Gram, limits: Limits, state: St
     return state._replace(
         stage=jnp.where(is_due, np.int32(Stage.NEWTON), state.stage),
         epoch=epoch._replace(tiles=jnp.where(is_due, 0, epoch.tiles)),  # So that every tile will catch up.
-        newton=jax.tree.map(functools.partial(jnp.where, is_due), begun, state.newton),
+        newton=select(is_due, begun, state.newton),
     )
 
 

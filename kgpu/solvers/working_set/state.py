@@ -19,6 +19,7 @@ from kgpu.solvers.stepper import Stepper
 class Shapes(NamedTuple):
     size: int  # variables, padding included
     block: int  # variables in the working set
+    widest: int  # the most that it may grow to
     tile: Tile
     cached: int  # pieces of rows, each a tile high, that the cache holds; 0 for no cache
     stepper: Stepper
