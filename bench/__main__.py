@@ -11,6 +11,8 @@ from bench import breadth, grid, growth, guide, models, speed, startup, sweeps, 
 from bench.cases import CASES, GENERATED, GROUPS
 from bench.device import parts as device
 from bench.device.report import read_rows
+from bench.launches import compiles, fits
+from bench.launches.cards import CARDS
 from bench.libraries import PEERS, find_peers
 
 
@@ -35,6 +37,8 @@ TASKS = {
     "growth": Task(growth.run, ["rows", "fits"], ["rows", "fits"], ["rows", "fits"]),
     "device": Task(device.run, [*device.PARTS], [*device.PARTS], [*device.PARTS], ("torchkm",)),
     "tune": Task(tuning.run, [*tuning.SETS, "deep"], [*tuning.SETS, "deep"], ["deep"]),
+    "launches": Task(fits.run, [*fits.FITS, *fits.GRIDS], [*GROUPS["headline"]], [*GENERATED]),
+    "compile": Task(compiles.run, [*compiles.PROGRAMS], [*compiles.PROGRAMS], [*compiles.PROGRAMS]),
 }
 
 
@@ -62,26 +66,37 @@ def report_path(text):
     return path
 
 
-# The options that only one task takes: each one's type, placeholder and help.
+def option(kind, metavar, text):
+    return {"type": kind, "metavar": metavar, "help": text}
+
+
+# The options that only some tasks take, as `add_argument` takes them.
 OPTIONS = {
-    "speed": {
-        "stop_after": (
+    ("speed",): {
+        "stop_after": option(
             above(1),
             "FACTOR",
             "stop a peer whose first fit takes this many times the other peer's, and over "
             f"{speed.LEAST_LIMIT:g} s (default: {speed.STOP_AFTER:g}; inf never stops one)",
         )
     },
-    "device": {
-        "out": (report_path, "FILE", f"the JSON file to add the figures to (default: {device.OUT})"),
-        "time_limit": (above(0), "SECONDS", f"for the whole run (default: {device.TIME_LIMIT})"),
-        "case_limit": (above(0), "SECONDS", f"for one case (default: {device.CASE_LIMIT})"),
+    ("device",): {
+        "out": option(report_path, "FILE", f"the JSON file to add the figures to (default: {device.OUT})"),
+        "time_limit": option(above(0), "SECONDS", f"for the whole run (default: {device.TIME_LIMIT})"),
+        "case_limit": option(above(0), "SECONDS", f"for one case (default: {device.CASE_LIMIT})"),
+    },
+    ("launches", "compile"): {
+        "cards": {"nargs": "+", "choices": CARDS, "help": "the cards to compile for (default: all)"},
+        "solver": {
+            "choices": fits.SOLVERS,
+            "help": f"default: SVC's own; for compile, {', '.join(compiles.METHODS)} in turn",
+        },
     },
 }
 
 
-def flag(option):
-    return f"--{option.replace('_', '-')}"
+def flag(key):
+    return f"--{key.replace('_', '-')}"
 
 
 def make_parser():
@@ -105,10 +120,10 @@ def make_parser():
         metavar="PEER=PATH",
         help="the interpreter that runs a peer; give it once for each",
     )
-    for name, options in OPTIONS.items():
-        group = parser.add_argument_group(f"options of {name}")
-        for option, (kind, metavar, text) in options.items():
-            group.add_argument(flag(option), type=kind, metavar=metavar, help=text)
+    for tasks, options in OPTIONS.items():
+        group = parser.add_argument_group(f"options of {' and '.join(tasks)}")
+        for key, settings in options.items():
+            group.add_argument(flag(key), **settings)
     return parser
 
 
@@ -117,7 +132,8 @@ def main():
     args = parser.parse_intermixed_args()
     task = TASKS[args.task]
     options = {key: value for each in OPTIONS.values() for key in each if (value := getattr(args, key))}
-    if foreign := [flag(key) for key in options if key not in OPTIONS.get(args.task, {})]:
+    own = [key for tasks, each in OPTIONS.items() if args.task in tasks for key in each]
+    if foreign := [flag(key) for key in options if key not in own]:
         parser.error(f"{args.task} does not take {', '.join(foreign)}")
     if foreign := [peer for peer in args.peers or [] if peer not in task.peers]:
         parser.error(f"{args.task} has no comparison with {', '.join(foreign)}")
