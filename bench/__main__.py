@@ -14,6 +14,7 @@ from bench.device.report import read_rows
 from bench.launches import compiles, fits
 from bench.launches.cards import CARDS
 from bench.libraries import PEERS, find_peers
+from bench.solvers import SOLVERS
 
 
 class Task(NamedTuple):
@@ -87,8 +88,10 @@ OPTIONS = {
     },
     ("launches", "compile"): {
         "cards": {"nargs": "+", "choices": CARDS, "help": "the cards to compile for (default: all)"},
+    },
+    ("grid", "launches", "compile"): {
         "solver": {
-            "choices": fits.SOLVERS,
+            "choices": SOLVERS,
             "help": f"default: SVC's own; for compile, {', '.join(compiles.METHODS)} in turn",
         },
     },

@@ -9,6 +9,7 @@ from sklearn.svm import SVC
 import kgpu
 from bench.cases import generated, libsvm_text, real, standard
 from bench.reference import TOL, gap_and_objective
+from bench.solvers import SOLVERS
 from bench.timing import timed
 
 CS, GAMMAS = 2.0 ** np.arange(-5, 16, 2), 2.0 ** np.arange(-15, 4, 2)
@@ -30,7 +31,7 @@ def libsvm_converges(X, y, C, gamma):
     return SVC(C=C, gamma=gamma, max_iter=LIBSVM_STEPS).fit(X, y).fit_status_ == 0
 
 
-def run(names, folder, peers):
+def run(names, folder, peers, solver="default"):
     print(
         "| set | scaling | fits | converged | worst true gap "
         "| false claims | only LIBSVM converged | seconds | slowest |"
@@ -43,7 +44,7 @@ def run(names, folder, peers):
         X = standard(X) if scaling == "standard" else X
         gaps, times, missed = [], [], 0
         for C, gamma in itertools.product(CS, GAMMAS):
-            learner = kgpu.SVC(kgpu.RBF(gamma), C=C)
+            learner = kgpu.SVC(kgpu.RBF(gamma), C=C, solver=SOLVERS[solver])
             seconds, model = timed(lambda learner=learner, X=X, y=y: learner.fit(X, y))
             times.append(seconds)
             if model.info.converged:

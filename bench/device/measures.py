@@ -1,6 +1,11 @@
 """What the workers of `bench device` compute. Without a card they still make a GPU's choices."""
 
+import contextlib
 import functools
+import itertools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +16,8 @@ from bench.cases import CASES
 from bench.reference import TOL, answer, gap_and_objective
 from bench.timing import best_time, timed
 from kgpu.core.devices import GPU, choosing
+from kgpu.core.pytree import replace
+from kgpu.core.threads import count_cores
 
 # The tolerance of a reference's fit.
 TIGHT = 1e-6
@@ -19,14 +26,14 @@ PATIENCE = 1.0
 BATCH = np.geomspace(0.1, 30, 16)
 
 SVMS = {
-    "SVC": lambda tol: kgpu.SVC(solver=kgpu.SMO(tol)),
+    "SVC": lambda tol: kgpu.SVC(solver=kgpu.Auto(tol)),
     "ProjectedGradient": lambda tol: kgpu.SVC(solver=kgpu.ProjectedGradient(tol)),
-    "NuSVC": lambda tol: kgpu.NuSVC(solver=kgpu.SMO(tol)),
-    "SVR": lambda tol: kgpu.SVR(solver=kgpu.SMO(tol)),
-    "NuSVR": lambda tol: kgpu.NuSVR(solver=kgpu.SMO(tol)),
-    "OneClassSVM": lambda tol: kgpu.OneClassSVM(solver=kgpu.SMO(tol)),
-    "Scaled": lambda tol: kgpu.Scaled(kgpu.SVC(solver=kgpu.SMO(tol))),
-    "Calibrated": lambda tol: kgpu.Calibrated(kgpu.SVC(solver=kgpu.SMO(tol))),
+    "NuSVC": lambda tol: kgpu.NuSVC(solver=kgpu.Auto(tol)),
+    "SVR": lambda tol: kgpu.SVR(solver=kgpu.Auto(tol)),
+    "NuSVR": lambda tol: kgpu.NuSVR(solver=kgpu.Auto(tol)),
+    "OneClassSVM": lambda tol: kgpu.OneClassSVM(solver=kgpu.Auto(tol)),
+    "Scaled": lambda tol: kgpu.Scaled(kgpu.SVC(solver=kgpu.Auto(tol))),
+    "Calibrated": lambda tol: kgpu.Calibrated(kgpu.SVC(solver=kgpu.Auto(tol))),
 }
 SPECTRAL = {
     "KernelRidge": lambda _: kgpu.KernelRidge(),
@@ -35,10 +42,26 @@ SPECTRAL = {
     "KernelRidge, basis": lambda _: kgpu.KernelRidge(kgpu.Linear(), basis=100),
     "KernelPerceptron": lambda _: kgpu.KernelPerceptron(kgpu.RBF(0.5)),
 }
-SOLVERS = {
-    "SMO": lambda: kgpu.SMO(),
-    "ProjectedGradient": lambda: kgpu.ProjectedGradient(),
-    "Pallas": lambda: kgpu.SMO(pallas=True),
+
+
+class Candidate(NamedTuple):
+    """A solver, and the sizes in which it differs from the device's choices."""
+
+    solver: Any = kgpu.Auto()
+    sizes: tuple = ()
+
+    @property
+    def choices(self):
+        return GPU._replace(**dict(self.sizes))
+
+
+CANDIDATES = {
+    **{
+        f"ADMM {alone}, {batched}": Candidate(kgpu.ADMM(), (("factored", (alone, batched)),))
+        for alone, batched in ((1024, 256), (2048, 512), (4096, 1024))
+    },
+    **{f"Pallas {block}": Candidate(kgpu.SMO(pallas=True), (("block", block),)) for block in (512, 1024)},
+    "SMO": Candidate(kgpu.SMO()),
 }
 
 
@@ -48,13 +71,13 @@ def describe():
     return device.platform, f"{device.device_kind}, jax {jax.__version__}"
 
 
-def clock(function, check=None):
+def clock(function, check=None, choices=GPU):
     """Yield the first call's time, the figures of `check(result)`, and the warm time. Return the last."""
 
     def call():
         return jax.block_until_ready(function())
 
-    with choosing(GPU):
+    with choosing(choices):
         first, result = timed(call)
         yield {"first": first}
         yield from check(result) if check else ()
@@ -102,7 +125,7 @@ def learner(name, X, y):
 
 
 def held_out_loss(C, gamma, tol, X, y):
-    model = kgpu.SVC(kgpu.RBF(gamma), C, solver=kgpu.SMO(tol)).fit(X[::2], y[::2])
+    model = kgpu.SVC(kgpu.RBF(gamma), C, solver=kgpu.Auto(tol)).fit(X[::2], y[::2])
     return jax.nn.softplus((1 - 2 * y[1::2]) * model.decision_function(X[1::2])).mean()
 
 
@@ -118,29 +141,30 @@ def gradient(X, y):
 
 def sweep(X, y):
     grid = {"C": BATCH[::4], "gamma": [0.02, 0.1]}
-    return lambda tol: kgpu.sweep(kgpu.SVC(solver=kgpu.SMO(tol)), X, y, grid).scores
+    return lambda tol: kgpu.sweep(kgpu.SVC(solver=kgpu.Auto(tol)), X, y, grid).scores
 
 
 def tune(X, y):
-    return lambda tol: kgpu.tune(kgpu.SVC(solver=kgpu.SMO(tol)), X, y, cv=2, steps=3).history["loss"]
+    return lambda tol: kgpu.tune(kgpu.SVC(solver=kgpu.Auto(tol)), X, y, cv=2, steps=3).history["loss"]
 
 
-def note(solver, X, is_real, outcome):
+def note(candidate, X, is_real, outcome):
     text = f"{len(X):,} {'real' if is_real else 'generated'} rows, {outcome}"
-    return f"{text}, no card, so no Pallas" if solver == "Pallas" and describe()[0] == "cpu" else text
+    is_idle = getattr(candidate.solver, "pallas", False) and describe()[0] == "cpu"
+    return f"{text}, no card, so no Pallas" if is_idle else text
 
 
-def fit(solver, data, name=None):
+def fit(data, name, candidate):
     """An SVC, checked by its true gap. With the `name` of a large case, that check is on the device.
 
     Without one it has the default C and gamma, and gives its decision values too.
     """
     X, y, is_real = data()
     C, gamma = (CASES[name].C, CASES[name].gamma if is_real else None) if name else (1.0, None)
-    svc, rows = kgpu.SVC(kgpu.RBF(gamma), C, solver=SOLVERS[solver]()), jax.device_put(X)
+    svc, rows = kgpu.SVC(kgpu.RBF(gamma), C, solver=candidate.solver), jax.device_put(X)
 
     def check(model):
-        yield {"note": note(solver, X, is_real, f"{int(model.info.steps):,} steps")}
+        yield {"note": note(candidate, X, is_real, f"{int(model.info.steps):,} steps")}
         solution = np.asarray(model.support), np.asarray(model.dual_coef), C, float(model.kernel.gamma)
         with jax.enable_x64(True):
             gap = float(gap_and_objective(X.astype(np.float64), y, *solution, jnp if name else np)[0])
@@ -148,15 +172,28 @@ def fit(solver, data, name=None):
         if not name:
             yield {"values": np.asarray(smooth_values(model, rows))}
 
-    yield from clock(lambda: svc.fit(rows, y), check)
+    yield from clock(lambda: svc.fit(rows, y), check, candidate.choices)
 
 
-def grid_search(solver, data, Cs, gammas):
+def grid_search(data, Cs, gammas, candidate):
     X, y, is_real = data()
-    svc, rows = kgpu.SVC(solver=SOLVERS[solver]()), jax.device_put(X)
+    svc, rows = kgpu.SVC(solver=candidate.solver), jax.device_put(X)
 
     def check(found):
-        yield {"note": note(solver, X, is_real, f"best {found.best_score:.4f}")}
+        yield {"note": note(candidate, X, is_real, f"best {found.best_score:.4f}")}
         yield {"right": bool(found.converged.all())}
 
-    yield from clock(lambda: kgpu.sweep(svc, rows, y, {"C": Cs, "gamma": gammas}), check)
+    yield from clock(lambda: kgpu.sweep(svc, rows, y, {"C": Cs, "gamma": gammas}), check, candidate.choices)
+
+
+def compile_together(measures, candidates):
+    """Compile each measure for each candidate, side by side, by fits of one step."""
+
+    def first_call(measure, candidate):
+        hasty = candidate._replace(solver=replace(candidate.solver, max_steps=1))
+        with contextlib.closing(measure(hasty)) as figures:
+            next(figures)
+
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(count_cores()) as pool:
+        pairs = zip(*itertools.product(measures, candidates), strict=True)
+        yield {"first": timed(lambda: list(pool.map(first_call, *pairs)))[0]}

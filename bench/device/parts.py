@@ -12,6 +12,7 @@ from bench.cases import sample
 from bench.device import measures
 from bench.device.report import Report
 from bench.device.runner import Case, Part, Runner
+from bench.solvers import SOLVERS
 from bench.worker import Worker, WorkerError
 
 OUT = Path("device.json")
@@ -22,6 +23,8 @@ VALUES, GRADIENTS, ROWS = 5e-3, 1e-2, 3
 # The shapes of the real cases, for their generated stand-ins: rows, features, classes.
 SHAPES = {
     "a9a": (32_561, 123, 2),
+    "magic": (19_020, 10, 2),
+    "letter": (16_000, 16, 26),
     "mnist": (60_000, 784, 10),
     "codrna-all": (331_152, 8, 2),
     "spambase": (4601, 57, 2),
@@ -60,7 +63,11 @@ def compared(name, work, data, tolerance, scale=None):
 def first(setting):
     data = setting.medium(2)
     reference = partial(measures.in_float64, partial(measures.learner, "SVC"), data)
-    cases = [Case(name, partial(measures.fit, name, data), reference, VALUES) for name in measures.SOLVERS]
+    cases = [
+        Case(name, partial(measures.fit, data, None, measures.Candidate(solver)), reference, VALUES)
+        for name, solver in SOLVERS.items()
+        if name != "default"
+    ]
     return Part(cases, FIRST_LIMIT) if setting.has_card else Part(cases)
 
 
@@ -73,12 +80,27 @@ def rates(setting):
     return Part([*products, Case("bandwidth", partial(measures.bandwidth, entries))])
 
 
-def large(solver, setting):
-    fits = [
-        Case(name, partial(measures.fit, solver, setting.large(name), name))
-        for name in ("a9a", "mnist", "codrna-all")
+def workloads(setting, *names):
+    """By name, measures that still need a candidate."""
+    fits = {name: partial(measures.fit, setting.large(name), name) for name in names}
+    return fits | {"spambase grid": partial(measures.grid_search, *setting.grid())}
+
+
+def large(setting):
+    chosen = workloads(setting, "a9a", "magic", "mnist", "codrna-all")
+    return Part([Case(name, partial(measure, measures.Candidate())) for name, measure in chosen.items()])
+
+
+def candidates(setting):
+    """Warm times only: the first case compiles for all the others."""
+    chosen, each = workloads(setting, "magic", "letter"), measures.CANDIDATES
+    cases = [
+        Case(f"{name}, {label}", partial(measure, candidate))
+        for label, candidate in each.items()
+        for name, measure in chosen.items()
     ]
-    return Part([*fits, Case("spambase grid", partial(measures.grid_search, solver, *setting.grid()))])
+    compiling = partial(measures.compile_together, [*chosen.values()], [*each.values()])
+    return Part([Case("compiling", compiling), *cases])
 
 
 def learners(names, setting):
@@ -111,11 +133,11 @@ def torchkm(setting):
 PARTS = {
     "first": first,
     "rates": rates,
-    "large": partial(large, "SMO"),
+    "large": large,
+    "candidates": candidates,
     "svms": partial(learners, measures.SVMS),
     "transforms": transforms,
     "spectral": partial(learners, measures.SPECTRAL),
-    "pallas": partial(large, "Pallas"),
     "torchkm": torchkm,
 }
 

@@ -8,9 +8,10 @@ from jax.extend.core import jaxpr_as_fun
 
 import kgpu
 from bench.launches.cards import CARDS, as_on, capacity, compile_for
-from bench.launches.fits import ENVIRONMENT, SOLVERS, require_plugin
+from bench.launches.fits import ENVIRONMENT, require_plugin
 from bench.launches.hlo import parse
 from bench.launches.work import routine_of
+from bench.solvers import SOLVERS
 from bench.timing import timed
 from bench.worker import Worker, WorkerError
 
@@ -19,7 +20,7 @@ FEATURES = 64
 
 
 def fitted(solver, X, C):
-    return kgpu.SVC(kgpu.RBF(0.1), C, **SOLVERS[solver]()).fit(X, np.arange(len(X)) % 2)
+    return kgpu.SVC(kgpu.RBF(0.1), C, solver=SOLVERS[solver]).fit(X, np.arange(len(X)) % 2)
 
 
 def fit(solver, X, Cs):

@@ -13,20 +13,13 @@ from bench.cases import GENERATED, HEADLINE, LARGE
 from bench.launches import model
 from bench.launches.cards import CARDS, as_on, capacity
 from bench.launches.record import recording, total_cost
+from bench.solvers import SOLVERS
 from bench.worker import Worker, WorkerError
 from kgpu.core.devices import budget_of
 from kgpu.core.host_memory import host_capacity
 
 FITS = HEADLINE | {"codrna-all": LARGE["codrna-all"]} | GENERATED
 GRIDS = {f"{name}-grid": sweeps.GRIDS[name] for name in ("spambase", "spambase-part")}
-# The arguments of `SVC` for each.
-SOLVERS = {
-    "default": dict,
-    "SMO": lambda: {"solver": kgpu.SMO()},
-    "Pallas": lambda: {"solver": kgpu.SMO(pallas=True)},
-    "ADMM": lambda: {"solver": kgpu.ADMM()},
-    "ProjectedGradient": lambda: {"solver": kgpu.ProjectedGradient()},
-}
 # So that the plugin looks for no card, and leaves alone one that is there.
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
 
@@ -42,9 +35,11 @@ def fit(name, folder, solver):
         X, y = grid.load(folder)
         values = {"C": grid.Cs, "gamma": grid.gammas}
         folds = list(StratifiedKFold(sweeps.FOLDS, shuffle=True, random_state=0).split(X, y))
-        return kgpu.sweep(kgpu.SVC(**SOLVERS[solver]()), X, y, values, cv=folds).converged
+        return kgpu.sweep(kgpu.SVC(solver=SOLVERS[solver]), X, y, values, cv=folds).converged
     case = FITS[name]
-    return kgpu.SVC(kgpu.RBF(case.gamma), case.C, **SOLVERS[solver]()).fit(*case.load(folder)).info.converged
+    return (
+        kgpu.SVC(kgpu.RBF(case.gamma), case.C, solver=SOLVERS[solver]).fit(*case.load(folder)).info.converged
+    )
 
 
 def count(name, folder, solver, card):

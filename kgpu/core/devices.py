@@ -19,6 +19,8 @@ class Choices(NamedTuple):
     burst: int
     # Steps written out in the body of that loop, which lets a GPU's compiler merge their launches.
     unroll: int
+    # The variables in a working set of pair steps or gradient steps.
+    block: int
     # The variables that ADMM factors at a time: for a problem alone, and for one of many.
     factored: tuple[int, int]
     # Coordinates that a formula folds in one pass over a tile. Several are slower on a CPU.
@@ -50,6 +52,7 @@ CPU = Choices(
     lanes=1,
     burst=8,
     unroll=1,
+    block=512,
     factored=(512, 512),
     coordinates=1,
     tile=(1024, 128),
@@ -68,6 +71,7 @@ GPU = Choices(
     lanes=256,
     burst=32,
     unroll=4,
+    block=512,
     factored=(2048, 512),
     coordinates=8,
     tile=(32768, 256),

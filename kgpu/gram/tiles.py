@@ -26,9 +26,12 @@ class Tile(NamedTuple):
     width: int
 
     @classmethod
-    def within(cls, size: int, features: int, budget: float) -> Self:
-        """The device's tile for `size` variables, as tall as the budget allows, and wasting few rows."""
-        tallest, width = choices().tile
+    def within(cls, size: int, features: int, budget: float, block: int) -> Self:
+        """The device's tile for `size` variables, as tall as the budget allows, and wasting few rows.
+
+        It is wide enough for half a working set of `block` variables, since each tile waits for the host.
+        """
+        tallest, width = choices().tile[0], max(choices().tile[1], min(block // 2, TILE_UNIT))
         most = min(tallest, TILE_SHARE * budget / (8 * (width + features)))
         if size <= max(most, TILE_UNIT):
             return cls(size, math.gcd(size, width))

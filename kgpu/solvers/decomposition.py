@@ -21,9 +21,9 @@ from kgpu.solvers.working_set.state import Shapes
 
 # Up to this many variables a working set is halved, and on a CPU a tile has so many rows.
 MODEST, MODEST_HEIGHT = 2048, 256
-# The variables in a working set, and the tile: for a problem with the cores to itself, and for one that
-# shares them. XLA spreads a large tile over the cores, which then only gets in the way.
-BLOCK, SHARING_BLOCK, SHARING_TILE = 512, 256, Tile(512, 64)
+# The variables in a working set, and the tile, for a problem that shares the cores. XLA spreads a large tile
+# over them, which then only gets in the way.
+SHARING_BLOCK, SHARING_TILE = 256, Tile(512, 64)
 # Below this `Gram.cost`, a cache saves too little to repay its compilation.
 CACHE_COST = 5.0
 # Fresh memory costs as much to get as a cheap kernel does to evaluate. So a problem gets a cache as large
@@ -71,7 +71,7 @@ class Decomposition(Solver):
             return Stored(size, self.stepper, is_given=True)
         if self._stores(problems, workers) and not (gram.mesh or _patience(gram, size)):
             return Stored(size, self.stepper)
-        block, tile = self._working_shapes(gram, size, workers)
+        block, tile = self._working_shapes(gram, size, workers, wide)
         size, entries = ceil_div(size, tile.height) * tile.height, 0
         block, widest = (wide, min(widest, power_of_two(size))) if wide else (block, block)
 
@@ -83,12 +83,14 @@ class Decomposition(Solver):
         cached = cached if cached >= 2 * block else 0
         return WorkingSet(Shapes(size, block, widest, tile, cached, self.stepper, _patience(gram, size)))
 
-    def _working_shapes(self, gram: Gram, size: int, workers: int) -> tuple[int, Tile]:
+    def _working_shapes(self, gram: Gram, size: int, workers: int, wide: int) -> tuple[int, Tile]:
         halving = 2 if size <= MODEST else 1
         if choices().lanes > 1:
-            return BLOCK // halving, Tile.within(size, gram.features, self.budget / workers)
+            return choices().block // halving, Tile.within(size, gram.features, self.budget / workers, wide)
         is_sharing = workers > 1 and 2 * workers > count_cores()
-        block, tile = (SHARING_BLOCK, SHARING_TILE) if is_sharing else (BLOCK, Tile(*choices().tile))
+        block, tile = (
+            (SHARING_BLOCK, SHARING_TILE) if is_sharing else (choices().block, Tile(*choices().tile))
+        )
         return block // halving, tile._replace(height=MODEST_HEIGHT) if size <= MODEST else tile
 
 
