@@ -84,6 +84,8 @@ class ADMM(Decomposition):
 class SplittingSteps(Stepper):
     pairs: Stepper  # for a round that stalls
 
+    is_wide = True
+
     def cost(self, size: int) -> float:
         return size**2 * (ENTRY_COST + FACTOR_COST * size / ITERATIONS) + choices().step_latency
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.loops import cut
+from kgpu.core.loops import cut, put
 from kgpu.solvers.problem import DualProblem
 
 # A round ends when its block's gap has fallen to this fraction: more steps would chase a stale gradient.
@@ -25,21 +25,34 @@ def choose(
     Each row of a tile is a lane that offers only its best over all tiles. With the variables in random
     order that is nearly the true top k, at a cost that follows the tiles in use.
     """
-    if 2 * len(kept) > height:  # Too few lanes to choose from, so each variable is one.
-        is_inactive = jnp.arange(len(coef)) >= tiles * height
-        problem, tiles, height = problem.frozen(is_inactive, coef), np.int32(1), len(coef)
     best, tile = _best_by_lane(height, problem.constraints, coef, gradient, tiles)
     position = tile * height + jnp.arange(height, dtype=jnp.int32)
-    if height > MOST_LANES and (width := math.gcd(height, MOST_LANES)) >= 2 * len(kept):
-        folded, position = (part.reshape(len(part), -1, width) for part in (best, position))
+    if height > MOST_LANES:
+        folded, position = (
+            part.reshape(len(part), -1, math.gcd(height, MOST_LANES)) for part in (best, position)
+        )
         best = folded.max(axis=1)
         position = jnp.where(folded == best[:, None], position, 0).max(axis=1)
     strongest = best.max(axis=1)
-    # Relative to the strongest, float32 (in which top_k is fast) keeps the order where it matters.
-    ranks = jnp.where(best > -jnp.inf, best - strongest[:, None], -jnp.inf).astype(jnp.float32)
-    lanes = lax.top_k(ranks, len(kept) // len(best))[1]
-    fresh = jnp.take_along_axis(position, lanes, axis=1, mode="promise_in_bounds")
+    fresh = jnp.take_along_axis(position, _top(best, strongest, len(kept)), axis=1, mode="promise_in_bounds")
     return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), kept])
+
+
+def choose_exactly(
+    problem: DualProblem, coef: Array, gradient: Array, tiles: Array, height: int, kept: Array
+) -> tuple[Array, Array]:
+    """`choose` for a wide working set, whose round repays a look at every variable, and no wasted slot."""
+    pulls = jnp.where(jnp.arange(len(coef)) < tiles * height, problem.pulls(coef, gradient), -jnp.inf)
+    strongest, is_kept = pulls.max(axis=1), put(jnp.zeros(len(coef), bool), kept, True)
+    fresh = _top(jnp.where(is_kept, -jnp.inf, pulls), strongest, len(kept))
+    return problem.extremes_of(strongest).gap, jnp.concatenate([fresh.T.ravel(), kept])
+
+
+def _top(pulls: Array, strongest: Array, count: int) -> Array:
+    """The places of the greatest in each row, `count` in all."""
+    # Relative to the strongest, float32 (in which top_k is fast) keeps the order where it matters.
+    ranks = jnp.where(pulls > -jnp.inf, pulls - strongest[:, None], -jnp.inf).astype(jnp.float32)
+    return lax.top_k(ranks, count // len(pulls))[1]
 
 
 def _best_by_lane(

@@ -1,7 +1,7 @@
 """What a solver does on one block of the Gram matrix."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from kgpu.core.arrays import Array
 from kgpu.gram.store import Scattered
@@ -35,6 +35,9 @@ class Stepped(NamedTuple):
 
 class Stepper(abc.ABC):
     """How a solver improves the variables of one block. It is hashable, and static in the program."""
+
+    # Whether a round is a few costly steps on many variables.
+    is_wide: ClassVar[bool] = False
 
     @abc.abstractmethod
     def cost(self, size: int) -> float:

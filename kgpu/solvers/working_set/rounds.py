@@ -10,7 +10,7 @@ from kgpu.gram.operator import Gram
 from kgpu.gram.precision import epsilon
 from kgpu.gram.store import READ_COST
 from kgpu.gram.tiles import Columns
-from kgpu.solvers.choice import ROUND_REDUCTION, choose, idle_slots
+from kgpu.solvers.choice import ROUND_REDUCTION, choose, choose_exactly, idle_slots
 from kgpu.solvers.problem import DualProblem, Limits, squared_radius
 from kgpu.solvers.stepper import Block
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
@@ -26,7 +26,7 @@ WAITING_GAP = 0.125
 
 def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     epoch, tally, cache, aim = state.epoch, state.tally, state.cache, state.verdict.aim
-    gap, chosen = choose(
+    gap, chosen = (choose_exactly if shapes.stepper.is_wide else choose)(
         epoch.problem,
         state.coef,
         state.gradient,
