@@ -11,8 +11,8 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 import kgpu
 from kgpu.core.devices import CPU, GPU, choosing
 from kgpu.core.scope import float64_scope
-from kgpu.solvers import driver, pairs
-from kgpu.solvers.pallas import walk_in_one_kernel
+from kgpu.solvers import driver, smo
+from kgpu.solvers.pallas import in_one_kernel
 from kgpu.solvers.problem import DualProblem
 from tests.support import assert_close, blobs, rbf, true_gap
 
@@ -34,12 +34,15 @@ def plans(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("rows", "memory_mb", "tallest"), [(5000, None, 32768), (2500, 20, 1024)])
-def test_a_large_fit_keeps_the_promise(plans, rows, memory_mb, tallest):
+@pytest.mark.parametrize(
+    ("solver", "rows", "memory_mb", "tallest"),
+    [(kgpu.SMO, 5000, None, 32768), (kgpu.SMO, 2500, 20, 1024), (kgpu.ADMM, 2500, 20, 1024)],
+)
+def test_a_large_fit_keeps_the_promise(plans, solver, rows, memory_mb, tallest):
     X, y = blobs(rows, spread=0.5)
     X = (X + 100).astype(np.float32)
     with choosing(GPU._replace(tile=(tallest, 256))):
-        model = kgpu.SVC(kgpu.RBF(0.3), C=300, solver=kgpu.SMO(memory_mb=memory_mb)).fit(jnp.asarray(X), y)
+        model = kgpu.SVC(kgpu.RBF(0.3), C=300, solver=solver(memory_mb=memory_mb)).fit(jnp.asarray(X), y)
         decisions = model.decision_function(jnp.asarray(X[:600]))
     assert (plans[0][1].gram.matrix is not None) == (memory_mb is None)
     K = rbf(X, X, 0.3)
@@ -48,7 +51,9 @@ def test_a_large_fit_keeps_the_promise(plans, rows, memory_mb, tallest):
 
 
 @pytest.mark.parametrize(
-    ("rows", "solver"), [(2000, kgpu.SMO(1e-5)), (120, kgpu.ProjectedGradient(1e-5))], ids=["smo", "pg"]
+    ("rows", "solver"),
+    [(2000, kgpu.SMO(1e-5)), (2000, kgpu.ADMM(1e-5)), (120, kgpu.ProjectedGradient(1e-5))],
+    ids=["smo", "admm", "pg"],
 )
 def test_class_pairs_go_in_lockstep(plans, rows, solver):
     X, y = blobs(rows, classes=5)
@@ -96,6 +101,32 @@ def test_gradients_are_the_cpus():
     found = slope(jnp.array([0.2, 0.7]), jnp.asarray(X))
     with choosing(CPU):
         assert_close(found, slope(jnp.array([0.2, 0.7]), jnp.asarray(X)), rtol=1e-3)
+
+
+def test_calibration_takes_its_folds_as_a_batch(plans):
+    learner = kgpu.Calibrated(kgpu.SVC(kgpu.RBF(0.3), solver=kgpu.Auto(1e-6)), cv=3)
+    found = learner.fit(X, Y).predict_proba(X)
+    assert [plan.lanes for plan, _ in plans] == [3, 3 * 3]
+    with choosing(CPU):
+        assert_close(found, learner.fit(X, Y).predict_proba(X), atol=1e-5)
+
+
+def test_tuning_takes_its_folds_as_a_batch(plans):
+    found = kgpu.tune(kgpu.SVC(), X, Y == 0, cv=3, steps=3)
+    assert len(plans) < 2 + 3 * 3
+    with choosing(CPU):
+        expected = kgpu.tune(kgpu.SVC(), X, Y == 0, cv=3, steps=3)
+    for name, values in expected.history.items():
+        assert_close(found.history[name], values, rtol=1e-3)
+
+
+def test_the_perceptron_makes_the_same_mistakes():
+    X, y = blobs(300, spread=2)
+    found = kgpu.KernelPerceptron(kgpu.RBF(2.0)).fit(X, y)
+    with choosing(CPU):
+        expected = kgpu.KernelPerceptron(kgpu.RBF(2.0)).fit(X, y)
+    assert found.info.steps == expected.info.steps > 100
+    np.testing.assert_array_equal(found.dual_coef, expected.dual_coef)
 
 
 def test_rows_on_the_device_are_checked_there():
@@ -152,20 +183,20 @@ def test_the_pallas_kernel_finds_the_same_optimum(kind, x64):
     }[kind]
     start = 0.3 * sign * (kind == "two sums")
 
-    def solve(walk):
+    def solve(loop):
         def one(gradient):
-            return walk(block, block.diagonal(), problem, start, gradient, np.float64(1e-9), np.int64(10**5))
+            return loop(block, block.diagonal(), problem, start, gradient, np.float64(1e-9), np.int64(10**5))
 
         return jax.jit(jax.vmap(one))(np.stack([sign, X[:, 0]]))
 
     with float64_scope():
-        found, expected = (
-            solve(functools.partial(walk_in_one_kernel, interpret=InterpretGPUParams())),
-            solve(pairs.walk_in_lax),
+        (found, steps), (expected, _) = (
+            solve(functools.partial(in_one_kernel, smo.inner_loop, interpret=InterpretGPUParams())),
+            solve(smo.in_lax),
         )
-    assert_close(found.coef, np.asarray(expected.coef), atol=1e-6)
-    assert (np.asarray(found.steps) < 10**5).all()
-    assert np.abs(np.asarray(found.coef) - start).max() > 0.1
+    assert_close(found, np.asarray(expected), atol=1e-6)
+    assert (np.asarray(steps) < 10**5).all()
+    assert np.abs(np.asarray(found) - start).max() > 0.1
 
 
 def test_the_pallas_option_lowers_for_cuda_and_is_plain_elsewhere():
