@@ -47,6 +47,8 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
 
     block = gram.block(part.rows, epoch.precision)
     limit = jnp.minimum(shapes.stepper.round_steps(shapes.block), limits.max_steps - state.steps)
+    # In a batch, members that wait or have finished come here too, and their result is dropped.
+    limit = jnp.where((state.stage == Stage.ROUND) & state.verdict.running, limit, 0)
     after, steps, _ = shapes.stepper(
         Block(block, part, before, gradient, epsilon(epoch.precision) * noise * reach),
         jnp.maximum(aim, ROUND_REDUCTION * gap),
