@@ -8,10 +8,11 @@ from sklearn import svm
 
 import kgpu
 from kgpu.core.devices import CPU, GPU, choosing
-from kgpu.core.lockstep import if_due
+from kgpu.core.lockstep import TURN_BYTES, if_due
 from kgpu.solvers import admm, driver
+from kgpu.solvers.status import quietly
 from kgpu.solvers.working_set import method
-from tests.support import assert_close, blobs, rbf, true_gap
+from tests.support import assert_close, blobs, coefficients, rbf, true_gap
 
 
 @pytest.fixture
@@ -55,6 +56,28 @@ def test_max_steps_counts_iterations_and_the_model_is_feasible(max_steps):
     assert true_gap(model, rbf(X, X, 0.1), y, 1e3) == pytest.approx(float(model.info.gap))
 
 
+def test_float32_is_given_up_before_it_misleads_wide_steps():
+    X = np.random.default_rng(0).normal(size=(1000, 3))
+    y = np.sin(X[:, 0]) + X[:, 1] + 0.1 * np.random.default_rng(1).normal(size=1000)
+    with choosing(GPU._replace(factored=(256, 256))):
+        model = kgpu.SVR(kgpu.RBF(1e-3), C=1e5, solver=kgpu.ADMM(max_steps=200_000)).fit(X, y)
+    b, errors = coefficients(model, len(y)), np.abs(y - model.predict(X))
+    squared_norm = b @ rbf(X, X, 1e-3) @ b
+    primal = squared_norm / 2 + 1e5 * np.maximum(errors - 0.1, 0).sum()
+    assert y @ b - 0.1 * np.abs(b).sum() - squared_norm / 2 == pytest.approx(primal, rel=1e-3)
+
+
+@pytest.mark.parametrize("kernel", [kgpu.RBF(1.0), kgpu.Linear()], ids=["rbf", "linear"])
+@pytest.mark.parametrize("solver", [kgpu.ADMM, kgpu.SMO])
+@pytest.mark.parametrize("rows", [2, 120])
+def test_one_point_with_both_labels_is_not_separable(kernel, solver, rows):
+    with quietly():
+        model = kgpu.SVC(kernel, C=np.inf, solver=solver(max_steps=10**5)).fit(
+            np.ones((rows, 1)), np.arange(rows) % 2
+        )
+    assert model.info.status == kgpu.Status.NOT_SEPARABLE
+
+
 def test_a_block_with_no_factor_goes_to_pair_steps():
     X, y = blobs(400)
     K = np.tanh(X @ X.T - 1)
@@ -71,7 +94,8 @@ def test_an_indefinite_kernel_gets_the_optimum_that_smo_finds():
 
 @pytest.mark.parametrize(("device", "classes"), [(CPU, 2), (GPU, 3)], ids=["alone", "in lockstep"])
 def test_blocks_grow_with_the_free_vectors(methods, monkeypatch, device, classes):
-    monkeypatch.setattr(method, "GROWTH_STEPS", 80)
+    monkeypatch.setattr(method, "GROWTH_WORK", 80 * 256)
+    monkeypatch.setattr(method, "SUPPORT_WORK", 0)
     X, y = blobs(600 * classes, 6, classes, spread=3)
     with choosing(device._replace(factored=(256, 256), unroll=1)):
         model = kgpu.SVC(kgpu.RBF(0.1), 100, solver=kgpu.ADMM(1e-5)).fit(X, y)
@@ -103,7 +127,7 @@ def test_only_members_that_are_due_take_part(share):
     is_due, states = np.random.default_rng(0).random((3, 7)) < share, np.arange(21.0).reshape(3, 7)
 
     def member(is_due, state, step):
-        return if_due(is_due, jnp.add, state, step, width=4)
+        return if_due(is_due, jnp.add, state, step, needs=TURN_BYTES // 5)
 
     with choosing(GPU):
         found = jax.vmap(jax.vmap(member, (0, 0, None)))(is_due, states, np.array([100.0, 200, 300]))

@@ -120,6 +120,20 @@ def test_tuning_takes_its_folds_as_a_batch(plans):
         assert_close(found.history[name], values, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda svm, X, y: kgpu.Calibrated(svm, cv=3).fit(X, y),
+        lambda svm, X, y: kgpu.tune(svm, X, y, cv=3, params=["gamma"]),
+    ],
+    ids=["Calibrated", "tune"],
+)
+def test_a_fold_that_fails_in_a_batch_names_the_cause(run):
+    y = np.arange(len(X)) < 41
+    with pytest.raises(ValueError, match="nu is infeasible"):
+        run(kgpu.NuSVC(nu=2 * y.mean() - 1e-4), X, y)
+
+
 def test_the_perceptron_makes_the_same_mistakes():
     X, y = blobs(300, spread=2)
     found = kgpu.KernelPerceptron(kgpu.RBF(2.0)).fit(X, y)

@@ -4,6 +4,8 @@ Under `vmap`, a branch on a batched value runs every side, and a loop on one cop
 So members that advance together agree on such values first.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,11 +15,13 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, ceil_div
 from kgpu.core.devices import choices
-from kgpu.core.loops import put, steps_to_cover, take, to_front
+from kgpu.core.loops import put, steps_to_cover, take, to_front, when
 from kgpu.core.threads import count_sharers, sharing
 
 # A fit needs about this many times the bytes of its inputs, and these bytes for its smallest block or tile.
 MEMBER_COPIES, MEMBER_TILE = 8, 10 << 20
+# The bytes of the members that take their turn together: enough work to hide its launches.
+TURN_BYTES = 1 << 28
 
 
 def highest(value: Array) -> Array:
@@ -35,51 +39,66 @@ def _(size: int, batched: Sequence[bool], value: Array) -> tuple[Array, bool]:
     return _highest(value.max(axis=0) if batched[0] else value), False
 
 
-def if_due(is_due: Array, action: Callable[..., Tree], state: Tree, *args: Tree, width: int) -> Tree:
-    """`action(state, *args)`, which is wanted only if `is_due`. Otherwise the result may be `state`.
+def if_due(is_due: Array, action: Callable[..., Tree], state: Tree, *args: Tree, needs: int) -> Tree:
+    """`action(state, *args)` if `is_due`, else `state`. `action` captures no tracer.
 
-    Under `vmap` only the members that are due take part, `width` at a time. `action` captures no tracer.
+    Under `vmap` only the members that are due take part, a few at a time. Each `needs` so many bytes.
     """
+    if choices().lanes == 1:
+        return when(is_due, lambda state: action(state, *args), state)
+    leaves, structure = jax.tree.flatten(args)
 
-    @jax.custom_batching.custom_vmap
-    def for_one(is_due: Array, state: Tree, args: Tree) -> Tree:
-        return action(state, *args)
+    def act(state: Tree, leaves: list[Array]) -> Tree:
+        return action(state, *jax.tree.unflatten(structure, leaves))
 
-    @jax.custom_batching.custom_vmap
-    def for_many(is_due: Array, states: Tree, args: Tree) -> Tree:
-        if len(is_due) <= width:
-            return jax.vmap(action)(states, *args)
-        (order, count), each = to_front(is_due), even_width(len(is_due), width)
+    def batched_over(sizes: tuple[int, ...], axes: list[tuple[bool, ...]]) -> Callable[..., Tree]:
+        """For nested batches of these sizes. `axes` says which of them each leaf of `args` has."""
 
-        def visit(turn: Array, states: Tree) -> Tree:
-            place = turn * each + jnp.arange(each, dtype=jnp.int32)
-            members = take(order, jnp.minimum(place, count - 1))
-            results = jax.vmap(action)(*take((states, *args), members))
-            targets = jnp.where(place < count, members, len(is_due))
-            return jax.tree.map(lambda old, new: put(old, targets, new), states, results)
+        @jax.custom_batching.custom_vmap
+        def run(is_due: Array, state: Tree, leaves: list[Array]) -> Tree:
+            if sizes:
+                return _in_turns(act, is_due, state, leaves, axes, needs)
+            return when(is_due, lambda state: act(state, leaves), state)
 
-        return lax.fori_loop(np.int32(0), steps_to_cover(count, each), visit, states)
+        @run.def_vmap
+        def _(size: int, batched: list[Tree], is_due: Array, state: Tree, leaves: list[Array]) -> Tree:
+            whole = jax.tree.map(
+                lambda has, leaf: leaf if has else lax.broadcast(leaf, (size,)), batched[:2], [is_due, state]
+            )
+            wider = [(has, *others) for has, others in zip(batched[2], axes, strict=True)]
+            return batched_over((size, *sizes), wider)(*whole, leaves), jax.tree.map(lambda _: True, state)
 
-    @for_one.def_vmap
-    def _(size: int, batched: Sequence[Tree], *operands: Tree) -> tuple[Tree, Tree]:
-        states = for_many(*_batched(size, batched, operands))
-        return states, jax.tree.map(lambda _: True, states)
+        return run
 
-    @for_many.def_vmap
-    def _(size: int, batched: Sequence[Tree], *operands: Tree) -> tuple[Tree, Tree]:
-        states = for_many(
-            *jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), _batched(size, batched, operands))
-        )
-        states = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), states)
-        return states, jax.tree.map(lambda _: True, states)
-
-    return for_one(is_due, state, args) if choices().lanes > 1 else action(state, *args)
+    return batched_over((), [()] * len(leaves))(is_due, state, leaves)
 
 
-def _batched(size: int, batched: Sequence[Tree], operands: Sequence[Tree]) -> Tree:
-    return jax.tree.map(
-        lambda is_so, leaf: leaf if is_so else lax.broadcast(leaf, (size,)), tuple(batched), tuple(operands)
+def _in_turns(
+    act: Callable[..., Tree],
+    is_due: Array,
+    states: Tree,
+    leaves: list[Array],
+    axes: list[tuple[bool, ...]],
+    needs: int,
+) -> Tree:
+    own = {at: has for at, has in enumerate(axes) if any(has)}
+    needs += sum(
+        leaves[at].dtype.itemsize * math.prod(leaves[at].shape[sum(has) :]) for at, has in own.items()
     )
+    (order, count), width = to_front(is_due.ravel()), even_width(is_due.size, TURN_BYTES / needs)
+
+    def take_turn(turn: Array, states: Tree) -> Tree:
+        # The last turn is filled up with repeats of its last member, whose results are dropped.
+        place = turn * width + jnp.arange(width, dtype=jnp.int32)
+        index = jnp.unravel_index(take(order, jnp.minimum(place, count - 1)), is_due.shape)
+        targets = jnp.where(place < count, index[0], len(is_due)), *index[1:]
+        results = jax.vmap(lambda state, slices: act(state, [*(dict(enumerate(leaves)) | slices).values()]))(
+            jax.tree.map(lambda leaf: leaf[index], states),
+            {at: leaves[at][tuple(itertools.compress(index, has))] for at, has in own.items()},
+        )
+        return jax.tree.map(lambda old, new: put(old, targets, new), states, results)
+
+    return lax.fori_loop(np.int32(0), steps_to_cover(count, width), take_turn, states)
 
 
 def even_width(count: int, most: float) -> int:

@@ -9,7 +9,7 @@ from jax import lax
 
 from kgpu.core.arrays import Array, Tree, constant
 from kgpu.core.devices import choices
-from kgpu.core.lockstep import highest
+from kgpu.core.lockstep import if_due
 from kgpu.core.loops import cut, paste, steps_to_cover, take
 from kgpu.core.pytree import pytree, replace
 from kgpu.core.tiles import Window, tile_sum
@@ -39,10 +39,9 @@ class Gram(Entries):
         precision: Array,
     ) -> Array:
         """`out - K[rows] @ vector` on the tiles of `rows` in `range(*span)`; the rest of `out` is kept."""
-        # In lockstep, one that has nothing to do must not hold up the others, nor raise their precision.
+        # In lockstep, one that has nothing to do must not hold up the others.
         is_due = span[0] < span[1]
         vector = vector._replace(length=jnp.where(is_due, vector.length, 0))
-        precision = highest(jnp.where(is_due, precision, self.ladder[0]))
         tiles = jnp.arange(len(rows)) // tile.height
         in_span = (tiles >= span[0]) & (tiles < span[1])
         if self.mesh:
@@ -53,18 +52,23 @@ class Gram(Entries):
         if self.is_linear:
             normal = combine_rows(self.rows, vector, tile.width, np.float64)
             return subtract_scores(out, self.rows, rows, normal, span, tile.height)
-        if self.matrix is None:
+        if self.matrix is not None:
+            is_read = precision <= self.ladder[0]
+            read = combine_rows(self.matrix, vector._replace(length=is_read * vector.length), tile.width)
+            out, is_due = out - jnp.where(in_span & is_read, take(read, rows), 0), is_due & ~is_read
+            if len(self.ladder) == 1:
+                return out
+        if choices().lanes == 1:
             return self._subtract_tiles(out, rows, span, vector, tile, precision)
 
-        def read() -> Array:
-            return out - jnp.where(in_span, take(combine_rows(self.matrix, vector, tile.width), rows), 0)
+        def compute(
+            out: Array, gram: Gram, rows: Array, span: Tree, vector: Columns, precision: Array
+        ) -> Array:
+            return gram._subtract_tiles(out, rows, span, vector, tile, precision)
 
-        if len(self.ladder) == 1:
-            return read()
-        return lax.cond(
-            precision <= self.ladder[0],
-            read,
-            lambda: self._subtract_tiles(out, rows, span, vector, tile, precision),
+        needs = 8 * tile.height * (tile.width + self.features)
+        return if_due(
+            is_due, compute, out, replace(self, matrix=None), rows, span, vector, precision, needs=needs
         )
 
     def _subtract_tiles(

@@ -97,9 +97,10 @@ class Calibrated(Wrapping):
         if choices().lanes > 1 and len(np.unique(data.target)) == len(data.labels):  # As one batch.
             requests = [Request(self.learner, weight * train) for train in folds.trains]
             models = [fitted.model for fitted in self.learner.fit_each(requests, data.X, y)]
-            for model in models:
-                model.info.report()
-            return zip(*map(judged, models, folds.tests), strict=True)
+            if all(model.info.status < Status.OVERFLOW for model in models):  # Or else `fit` names the cause.
+                for model in models:
+                    model.info.report()
+                return zip(*map(judged, models, folds.tests), strict=True)
         threads = min(count_threads(), OVERLAP)
         found = spread(
             lambda at: held_out(folds.trains[at], folds.tests[at]), len(folds.trains), threads, share=False

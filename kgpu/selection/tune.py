@@ -20,6 +20,7 @@ from kgpu.core.progress import Progress
 from kgpu.core.results import on_host
 from kgpu.core.threads import spread
 from kgpu.models.learner import Request
+from kgpu.models.svm import DualLearner
 from kgpu.selection.losses import default_loss, users_loss
 from kgpu.selection.space import Space
 from kgpu.selection.study import Study, decisions_of
@@ -151,7 +152,8 @@ class _Objective:
         self.space, self._study, self._loss, self._threads = space, study, loss, threads
         self._pull = pull / sum(np.count_nonzero(rows.weight) for rows in study.held_out)
         self._models: list[Any] = [first] * len(study.folds)
-        self._batches = list(itertools.batched(range(len(study.folds)), choices().lanes))
+        width = choices().lanes if isinstance(space.learner.core, DualLearner) else 1
+        self._batches = list(itertools.batched(range(len(study.folds)), width))
         self._last: _Visit | None = None
 
     def __call__(self, point: Tree) -> _Visit:
@@ -215,10 +217,11 @@ class _Objective:
             return learner.fit(study.X, study.y, sample_weight=weight, init=init, progress=False)
 
         starts = [(study.folds[number].weight(study.weight), self._models[number]) for number in numbers]
-        if len(numbers) == 1:
-            return [fit(*starts[0])]
-        models = jax.vmap(fit)(*jax.tree.map(lambda *leaves: np.stack(leaves), *starts))
-        return [jax.tree.map(operator.itemgetter(at), models) for at in range(len(numbers))]
+        if len(numbers) > 1:
+            models = jax.vmap(fit)(*jax.tree.map(lambda *leaves: np.stack(leaves), *starts))
+            if np.max(constant(models.info.code)) < Status.OVERFLOW:  # Or else a fit alone names the cause.
+                return [jax.tree.map(operator.itemgetter(at), models) for at in range(len(numbers))]
+        return [fit(*start) for start in starts]
 
 
 def _searches(optimizer: Any, point: Tree) -> bool:

@@ -43,8 +43,6 @@ ENTRY_COST, FACTOR_COST = 0.3, 0.02
 ENTRY_BYTES = 32
 # The sizes that a block stays between, whatever the memory.
 LEAST_BLOCK, MOST_BLOCK = 256, 16384
-# The entries of all the blocks that a batch factors at once. A GPU's cache can hold their factors.
-BATCH_ENTRIES = 1 << 23
 
 
 @pytree
@@ -102,9 +100,10 @@ class SplittingSteps(Stepper):
             has_room = at.steps < jnp.minimum(limit, FACTORISATIONS * ITERATIONS)
             return is_due & (at.best.gap >= gap) & has_room & jnp.isfinite(at.multiplier.sum())
 
+        needs = ENTRY_BYTES * len(coef) ** 2
+
         def split(at: _Progress) -> _Progress:
-            width = max(1, BATCH_ENTRIES // len(coef) ** 2)
-            return if_due(goes_on(at), _split, at, block, pull, gap, limit, width=width)
+            return if_due(goes_on(at), _split, at, block, pull, gap, limit, needs=needs)
 
         start = _Progress(coef, pull, _Point(coef, gradient, gap, np.float64(0)), jnp.zeros_like(limit))
         *_, best, steps = lax.while_loop(goes_on, split, start)

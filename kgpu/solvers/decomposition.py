@@ -1,4 +1,4 @@
-"""How both solvers cut a problem into blocks, and fit their shapes to its size."""
+"""How the solvers cut a problem into blocks, and fit their shapes to its size."""
 
 import abc
 

@@ -24,6 +24,8 @@ from kgpu.solvers.status import Status
 # Rows in a block, and the columns of a tile of the product. Few rows of a block change, so it is narrow.
 BLOCK = 128
 WIDTH = 16
+# The mistakes that a GPU mends in one pass over a block: as many as a tile can pass on.
+MISTAKES = WIDTH
 
 
 @pytree
@@ -161,5 +163,5 @@ def _settle(block: Array, updates: Array, start: _Pass) -> tuple[Array, Array]:
     if choices().lanes == 1:
         end = lax.while_loop(lambda at: at.position < size, mend, next_mistake(start))
     else:  # A fixed number of mistakes, since each look for the end would wait for the host.
-        end = lax.fori_loop(0, WIDTH, lambda _, at: mend(at), next_mistake(start))
+        end = lax.fori_loop(0, MISTAKES, lambda _, at: mend(at), next_mistake(start))
     return end.change, end.position

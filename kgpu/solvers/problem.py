@@ -272,7 +272,10 @@ def judge(
 
     # Without bounds, 2 |w| / p'b is an upper bound on the margin at every feasible point.
     unbounded = ~(problem.present & jnp.isfinite(problem.upper - problem.lower)).any()
-    hopeless = unbounded & (gain > 0) & (4 * squared_norm <= (LEAST_MARGIN * gain) ** 2 * squared_radius)
+    is_narrow = 2 * jnp.sqrt(jnp.maximum(squared_norm, 0)) <= LEAST_MARGIN * gain * jnp.sqrt(squared_radius)
+    # Where all the rows coincide, |w| is only rounding.
+    is_point = (squared_radius <= 0) & (squared_norm <= floor * gain)
+    hopeless = unbounded & (gain > 0) & (is_narrow | is_point)
 
     is_spent = steps >= limits.max_steps
     status = jnp.where(is_spent, Status.MAX_STEPS, Status.RUNNING)

@@ -25,8 +25,8 @@ from kgpu.solvers.working_set.state import Debt, Epoch, Shapes, Stage, State, Ta
 # Kernel values (as `Gram.cost` weighs them) in one payment: some hundredths of a second on a CPU.
 PAYMENT = 3e8
 # A working set that may grow does so once the free variables outnumber it, and the fit has proved slow,
-# since that compiles again: after this many steps, and as many more for so many blocks of support vectors.
-GROWTH_STEPS, GROWTH_BLOCKS = 1200, 8
+# since that compiles again: after this many steps times its size, and so many more for each support vector.
+GROWTH_WORK, SUPPORT_WORK = 2.5e6, 150
 # It then has room for at least this many times the free variables.
 GROWTH_ROOM = 1.25
 
@@ -120,7 +120,7 @@ class WorkingSet(Method):
         if block == self.shapes.widest:
             return np.False_
         free, support = jnp.stack([problem.is_free(state.coef), state.coef != 0]).sum(axis=1)
-        return (free > block) & (state.steps > GROWTH_STEPS * (1 + support / (GROWTH_BLOCKS * block)))
+        return (free > block) & (state.steps * block > GROWTH_WORK + SUPPORT_WORK * support)
 
     def grown(self, state: State) -> Method:
         problem, coef = jax.device_get((state.epoch.problem.constraints, state.coef))

@@ -51,8 +51,7 @@ def review(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> State:
     travel = jnp.sqrt(state.tally.squared_travel + (((coef - epoch.settled) * noise) ** 2).sum())
     new_doubt = jnp.where(epoch.is_recheck, 0, SAFETY * epsilon(epoch.precision) * travel) * reach
     doubt = epoch.doubt + new_doubt
-    # Float32 has stopped helping once an epoch adds as much doubt as there was gap to close.
-    precision = jnp.where(new_doubt.max() > epoch.gap, gram.careful, epoch.precision)
+    precision = jnp.where(new_doubt.max() > shapes.most_doubt * epoch.gap, gram.careful, epoch.precision)
     is_recheck, doubtful = _doubtful(state, verdict, doubt)
     verdict = verdict._replace(status=jnp.where(is_recheck, np.int32(Status.RUNNING), verdict.status))
 

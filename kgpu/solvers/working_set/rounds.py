@@ -11,7 +11,7 @@ from kgpu.gram.precision import epsilon
 from kgpu.gram.store import READ_COST
 from kgpu.gram.tiles import Columns
 from kgpu.solvers.choice import ROUND_REDUCTION, choose, choose_exactly, idle_slots
-from kgpu.solvers.problem import DualProblem, Limits, squared_radius
+from kgpu.solvers.problem import SAFETY, DualProblem, Limits, squared_radius
 from kgpu.solvers.stepper import Block
 from kgpu.solvers.working_set.state import Debt, Shapes, Stage, State, Tally
 
@@ -45,10 +45,10 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
         enough = jnp.maximum(aim, WAITING_GAP * gap)
         part = part.frozen(missing & _can_wait(shapes, part, before, gradient, missing, enough), before)
 
-    block = gram.block(part.rows, epoch.precision)
-    limit = jnp.minimum(shapes.stepper.round_steps(shapes.block), limits.max_steps - state.steps)
     # In a batch, members that wait or have finished come here too, and their result is dropped.
-    limit = jnp.where((state.stage == Stage.ROUND) & state.verdict.running, limit, 0)
+    is_due = (state.stage == Stage.ROUND) & state.verdict.running
+    block = gram.block(part.rows, jnp.where(is_due, epoch.precision, gram.ladder[0]))
+    limit = is_due * jnp.minimum(shapes.stepper.round_steps(shapes.block), limits.max_steps - state.steps)
     after, steps, _ = shapes.stepper(
         Block(block, part, before, gradient, epsilon(epoch.precision) * noise * reach),
         jnp.maximum(aim, ROUND_REDUCTION * gap),
@@ -75,10 +75,12 @@ def take_round(shapes: Shapes, gram: Gram, limits: Limits, state: State) -> Stat
     updating = per_row * epoch.tiles * shapes.tile.height
     travel = tally.squared_travel + ((change * noise) ** 2).sum()
     tally = Tally(tally.rounds + 1, tally.work + stepping + updating, travel)
+    doubt = SAFETY * epsilon(epoch.precision) * jnp.sqrt(travel) * reach.max()
     is_over = (
         ~(gap > aim)
         | ((gap <= EPOCH_REDUCTION * epoch.gap) & (tally.work >= epoch.price))
         | (tally.rounds >= epoch.tiles * (EPOCH_ROUNDS * shapes.tile.height // shapes.block))
+        | ((epoch.precision < gram.careful) & (doubt > shapes.most_doubt * epoch.gap))
         | (state.steps + steps >= limits.max_steps)
         | (shapes.is_slow(state.steps + steps) & ~shapes.is_slow(state.steps))
     )

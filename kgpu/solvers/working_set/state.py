@@ -28,6 +28,14 @@ class Shapes(NamedTuple):
     def is_slow(self, steps: Array) -> Array:
         return (self.patience > 0) & (steps * self.stepper.cost(self.block) >= self.patience)
 
+    @property
+    def most_doubt(self) -> float:
+        """The share of its gap that an epoch may add in doubt, before float32 is given up.
+
+        Wide steps move many coefficients far along flat directions, where a small error misleads them.
+        """
+        return 0.03 if self.stepper.is_wide else 1.0
+
     def tiles_for(self, variables: Array) -> Array:
         return steps_to_cover(variables, self.tile.height)
 
