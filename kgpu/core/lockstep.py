@@ -21,7 +21,8 @@ from kgpu.core.threads import count_sharers, sharing
 # A fit needs about this many times the bytes of its inputs, and these bytes for its smallest block or tile.
 MEMBER_COPIES, MEMBER_TILE = 8, 10 << 20
 # The bytes of the members that take their turn together: enough work to hide its launches.
-TURN_BYTES = 1 << 28
+# A large batch takes at most so many turns. Fewer would mean more repeats once few members are left.
+TURN_BYTES, MOST_TURNS = 1 << 28, 6
 
 
 def highest(value: Array) -> Array:
@@ -85,7 +86,8 @@ def _in_turns(
     needs += sum(
         leaves[at].dtype.itemsize * math.prod(leaves[at].shape[sum(has) :]) for at, has in own.items()
     )
-    (order, count), width = to_front(is_due.ravel()), even_width(is_due.size, TURN_BYTES / needs)
+    order, count = to_front(is_due.ravel())
+    width = even_width(is_due.size, max(TURN_BYTES / needs, ceil_div(is_due.size, MOST_TURNS)))
 
     def take_turn(turn: Array, states: Tree) -> Tree:
         # The last turn is filled up with repeats of its last member, whose results are dropped.
