@@ -24,7 +24,6 @@ VALUES, GRADIENTS, ROWS = 5e-3, 1e-2, 3
 SHAPES = {
     "a9a": (32_561, 123, 2),
     "magic": (19_020, 10, 2),
-    "letter": (16_000, 16, 26),
     "mnist": (60_000, 784, 10),
     "codrna-all": (331_152, 8, 2),
     "spambase": (4601, 57, 2),
@@ -93,7 +92,7 @@ def large(setting):
 
 def candidates(setting):
     """Warm times only: the first case compiles for all the others."""
-    chosen, each = workloads(setting, "magic", "letter"), measures.CANDIDATES
+    chosen, each = workloads(setting, "magic"), measures.CANDIDATES
     cases = [
         Case(f"{name}, {label}", partial(measure, candidate))
         for label, candidate in each.items()
