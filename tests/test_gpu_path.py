@@ -1,6 +1,7 @@
 """The GPU's choices, run on the CPU and lowered for CUDA."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
 import kgpu
+from kgpu.core import devices
 from kgpu.core.devices import CPU, GPU, choosing
 from kgpu.core.scope import float64_scope
 from kgpu.solvers import driver, smo
@@ -219,6 +221,16 @@ def test_the_pallas_option_lowers_for_cuda_and_is_plain_elsewhere():
 
     assert "mosaic_gpu" in cuda_text(jax.vmap(decisions), np.ones(2))
     assert_close(decisions(1.0), np.asarray(decisions(1.0, pallas=False)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "uses_it"), [("7.5", False), ("8.9", False), ("9.0", True), ("10.0", True)]
+)
+def test_the_pallas_option_is_plain_on_an_older_card(monkeypatch, capability, uses_it):
+    client = SimpleNamespace(platform_version="cuda 13000")
+    card = SimpleNamespace(platform="gpu", client=client, compute_capability=capability)
+    monkeypatch.setattr(devices, "default_device", lambda: card)
+    assert kgpu.SMO(pallas=True).stepper.pallas == uses_it
 
 
 def test_a_batch_follows_the_memory_budget():

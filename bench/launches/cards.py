@@ -8,6 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from kgpu.core import devices
+from kgpu.solvers import smo
 
 # The share of a card's memory that JAX takes by default.
 JAX_SHARE = 0.75
@@ -40,6 +41,7 @@ CARDS = {
         "Tesla T4", "major: 7 minor: 5", 40, 64, 1024, 64 << 10, 4 << 20, 15_095 << 20, 320 * 10**9, 1.59
     ),
 }  # fmt: skip
+HOPPER = ("h100",)
 
 _TARGET = """
 platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 minor: 10 }}
@@ -71,7 +73,11 @@ def capacity(card):
 @contextlib.contextmanager
 def as_on(card, capacity):
     """Have the library choose as it would on a card where JAX has so many bytes."""
-    with devices.choosing(choices_for(card)), mock.patch.object(devices, "_capacity", lambda _: capacity):
+    with (
+        devices.choosing(choices_for(card)),
+        mock.patch.object(devices, "_capacity", lambda _: capacity),
+        mock.patch.object(smo, "is_before_hopper", lambda: card not in HOPPER),
+    ):
         yield
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 import kgpu
-from bench.launches.cards import CARDS, as_on, capacity, compile_for
+from bench.launches.cards import CARDS, HOPPER, as_on, capacity, compile_for
 from bench.launches.fits import ENVIRONMENT, require_plugin
 from bench.launches.hlo import parse
 from bench.launches.work import routine_of
@@ -56,7 +56,7 @@ def build(name, solver, card):
         jaxpr = jax.make_jaxpr(lambda X, Cs: function(solver, X, Cs))(*shapes)
         text = compile_for(card, jaxpr_as_fun(jaxpr), shapes)
     routines = {routine_of(each) for computation in parse(text)[1].values() for each in computation.values()}
-    if solver == "Pallas" and name != "predict" and "pallas" not in routines:
+    if solver == "Pallas" and name != "predict" and card in HOPPER and "pallas" not in routines:
         raise RuntimeError("the program has no Pallas kernel")
 
 

@@ -147,6 +147,12 @@ def choices() -> Choices:
     return choosing.value or (CPU if default_device().platform == "cpu" else GPU)
 
 
+def is_before_hopper() -> bool:
+    """Whether the default device is an NVIDIA card too old for Mosaic GPU, whose compiler would abort."""
+    device = default_device()
+    return platform_of(device) == "cuda" and float(device.compute_capability) < 9
+
+
 @functools.cache
 def _capacity(device: jax.Device) -> float | None:
     """The most bytes that JAX may take on a device, if it tells."""

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kgpu.core.arrays import Array
-from kgpu.core.devices import choices
+from kgpu.core.devices import choices, is_before_hopper
 from kgpu.core.loops import argmax, pick
 from kgpu.core.pytree import pytree, replace, static
 from kgpu.gram.store import Scattered, row_of
@@ -42,7 +42,7 @@ class SMO(Decomposition):
             least 20 million and at most 2 billion.
         memory_mb: the most memory, in MiB, to spend on kernel values. None is 512 on a CPU (or a quarter
             of its memory, if that is less), and half of what JAX has on a GPU.
-        pallas: on an NVIDIA GPU, take each round's pair steps in one Pallas kernel. See the devices page.
+        pallas: on an H100 or later, take each round's pair steps in one Pallas kernel. See the devices page.
     """
 
     tol: Any = 1e-3
@@ -55,7 +55,7 @@ class SMO(Decomposition):
 
     @property
     def stepper(self) -> "PairSteps":
-        return PairSteps(self.pallas)
+        return PairSteps(self.pallas and not is_before_hopper())
 
 
 @dataclasses.dataclass(frozen=True)
